@@ -1,0 +1,2 @@
+//! The `llama-paging` command.
+fn main() {}

@@ -1,0 +1,1 @@
+//! Block-wise flash attention on the CPU.

@@ -1,0 +1,1 @@
+//! Decides what stays resident, what is compressed and what goes to flash.

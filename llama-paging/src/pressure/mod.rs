@@ -1,0 +1,1 @@
+//! Eviction driven by signals from the operating system.
