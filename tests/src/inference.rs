@@ -1,0 +1,88 @@
+//! Loading and decoding, with a panic on any error.
+
+use std::num::NonZeroU32;
+use std::path::Path;
+
+use llama_paging::context::LlamaContext;
+use llama_paging::context::params::LlamaContextParams;
+use llama_paging::llama_batch::LlamaBatch;
+use llama_paging::model::LlamaModel;
+use llama_paging::model::params::LlamaModelParams;
+use llama_paging::token::LlamaToken;
+use llama_paging_models::{Shape, Spec};
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+
+use crate::{backend, model_path};
+
+/// Loads a seeded model on the CPU.
+#[track_caller]
+pub fn load(spec: Spec) -> LlamaModel {
+    load_with(model_path(spec), &LlamaModelParams::default().with_n_gpu_layers(0))
+}
+
+/// Loads any model.
+#[track_caller]
+pub fn load_with(path: impl AsRef<Path>, params: &LlamaModelParams) -> LlamaModel {
+    LlamaModel::load_from_file(backend(), path, params).expect("the model loads")
+}
+
+/// A context of `cells` tokens on one thread, which is the fastest for tiny models on a busy machine.
+pub fn context_params(cells: u32) -> LlamaContextParams {
+    LlamaContextParams::default().with_n_ctx(NonZeroU32::new(cells)).with_n_threads(1).with_n_threads_batch(1)
+}
+
+/// Makes a context.
+#[track_caller]
+pub fn context(model: &LlamaModel, params: LlamaContextParams) -> LlamaContext<'_> {
+    model.new_context(backend(), params).expect("the context is made")
+}
+
+/// Seeded tokens that every test model has.
+pub fn tokens(seed: u64, count: usize) -> Vec<LlamaToken> {
+    let mut rng = SmallRng::seed_from_u64(seed);
+    (0..count).map(|_| LlamaToken(rng.random_range(5..Shape::TINY.vocabulary as i32))).collect()
+}
+
+/// Appends tokens to sequence 0 and returns the last one's logits.
+#[track_caller]
+pub fn decode(context: &mut LlamaContext, tokens: &[LlamaToken]) -> Vec<f32> {
+    decode_seq(context, 0, tokens)
+}
+
+/// Appends tokens to a sequence, in as many batches as it takes, and returns the last one's logits.
+#[track_caller]
+pub fn decode_seq(context: &mut LlamaContext, sequence: i32, tokens: &[LlamaToken]) -> Vec<f32> {
+    let mut logits = Vec::new();
+    for chunk in tokens.chunks(context.n_batch() as usize) {
+        let mut batch = LlamaBatch::new(chunk.len(), 1);
+        let start = context.kv_cache_seq_pos_max(sequence) + 1;
+        for (index, &token) in chunk.iter().enumerate() {
+            batch.add(token, start + index as i32, &[sequence], index + 1 == chunk.len()).expect("the batch has room");
+        }
+        context.decode(&mut batch).expect("the batch decodes");
+        logits = context.get_logits_ith(batch.n_tokens() - 1).to_vec();
+    }
+    logits
+}
+
+/// The token with the highest logit.
+pub fn greedy(logits: &[f32]) -> LlamaToken {
+    let best = (0..logits.len()).max_by(|&a, &b| logits[a].total_cmp(&logits[b]));
+    LlamaToken(best.expect("there are logits") as i32)
+}
+
+/// Prefills `prompt` seeded tokens, then a question of 8, then generates 3. Calls `between` after every step but the
+/// last, and returns the logits of all steps.
+#[track_caller]
+pub fn converse(context: &mut LlamaContext, prompt: usize, mut between: impl FnMut()) -> Vec<f32> {
+    let mut all = decode(context, &tokens(1, prompt));
+    let mut next = tokens(2, 8);
+    for _ in 0..4 {
+        between();
+        let logits = decode(context, &next);
+        next = vec![greedy(&logits)];
+        all.extend(logits);
+    }
+    all
+}

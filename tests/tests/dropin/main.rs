@@ -1,0 +1,3 @@
+//! Every llama-cpp-2 call and every model family gives stock's results, whenever and however much is evicted.
+
+mod generated;
