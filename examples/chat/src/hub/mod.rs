@@ -1,0 +1,75 @@
+//! Models from Hugging Face, through the standard cache.
+
+mod cache;
+mod client;
+mod download;
+mod spec;
+
+use std::env;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+
+use self::cache::Cache;
+use self::client::{Client, Listing};
+use self::download::download;
+pub use self::spec::Spec;
+use crate::convert::{self, Conversion};
+use crate::ui;
+
+/// The smallest SmolLM2 that answers questions about a document reliably.
+pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
+
+/// Returns the path of the GGUF that `spec` names. What is cached is used without asking the network.
+pub fn fetch(spec: &Spec) -> Result<PathBuf> {
+    let cache = Cache::new(&spec.repo)?;
+    match cached(spec, &cache) {
+        Some(path) => Ok(path),
+        None => fetch_missing(spec, &cache).with_context(|| format!("cannot fetch {spec}")),
+    }
+}
+
+fn cached(spec: &Spec, cache: &Cache) -> Option<PathBuf> {
+    if spec.file.is_none() && cache.converted().is_file() {
+        return Some(cache.converted().to_owned());
+    }
+    cache.snapshots().into_iter().find_map(|snapshot| {
+        let files = cache::files_in(&snapshot);
+        let parts = spec.choose(&files).ok().filter(|parts| parts.iter().all(|part| files.contains(part)))?;
+        Some(snapshot.join(parts.first()?))
+    })
+}
+
+fn fetch_missing(spec: &Spec, cache: &Cache) -> Result<PathBuf> {
+    let has_sources = |snapshot: &PathBuf| convert::SOURCES.iter().all(|name| snapshot.join(name).is_file());
+    if let (None, Some(snapshot)) = (&spec.file, cache.snapshots().into_iter().find(has_sources)) {
+        return convert_once(spec, cache, |name| Ok(snapshot.join(name)));
+    }
+
+    let offline = env::var("HF_HUB_OFFLINE").unwrap_or_default().to_lowercase();
+    ensure!(!["1", "true", "yes", "on"].contains(&&*offline), "it is not in the cache, and HF_HUB_OFFLINE is set");
+    let client = Client::new(&spec.repo);
+    let Listing { commit, files } = client.list()?;
+    let get = |name: &str| download(&client, cache, &commit, name);
+    if let Some((first, rest)) = spec.choose(&files)?.split_first() {
+        let path = get(first)?;
+        return rest.iter().try_for_each(|part| get(part).map(drop)).map(|()| path);
+    }
+    let missing = convert::SOURCES.iter().find(|&name| !files.iter().any(|file| file == name));
+    ensure!(missing.is_none(), "it has no GGUF, and no {} to convert; name a GGUF repository", missing.unwrap_or(&""));
+    ui::note(format_args!("fetching {spec} from Hugging Face"));
+    convert_once(spec, cache, get)
+}
+
+/// Converts the repository's safetensors, whose files `get` provides, unless another process is quicker.
+fn convert_once(spec: &Spec, cache: &Cache, get: impl Fn(&str) -> Result<PathBuf>) -> Result<PathBuf> {
+    let _lock = cache.lock("llama-paging-convert")?;
+    let gguf = cache.converted();
+    if !gguf.is_file() {
+        let conversion = Conversion::prepare(&spec.repo, get)?;
+        ui::note(format_args!("converting it to {}", gguf.display()));
+        cache.clear_converted().with_context(|| format!("cannot create {}", gguf.display()))?;
+        conversion.write(gguf)?;
+    }
+    Ok(gguf.to_owned())
+}
