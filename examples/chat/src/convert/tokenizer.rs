@@ -74,7 +74,13 @@ impl TokenizerFile {
             Merge::Joined(merge) => merge,
             Merge::Pair(left, right) => format!("{left} {right}"),
         });
-        metadata.set("tokenizer.ggml.model", "gpt2").set("tokenizer.ggml.pre", "smollm").set("tokenizer.ggml.tokens", tokens).set("tokenizer.ggml.token_type", types).set("tokenizer.ggml.merges", merges.collect::<Vec<_>>()).set("tokenizer.ggml.add_bos_token", false);
+        metadata
+            .set("tokenizer.ggml.model", "gpt2")
+            .set("tokenizer.ggml.pre", "smollm")
+            .set("tokenizer.ggml.tokens", tokens)
+            .set("tokenizer.ggml.token_type", types)
+            .set("tokenizer.ggml.merges", merges.collect::<Vec<_>>())
+            .set("tokenizer.ggml.add_bos_token", false);
         if let Some(template) = config.chat_template {
             metadata.set("tokenizer.chat_template", template);
         }

@@ -45,6 +45,7 @@ impl Client {
     pub fn new(repo: &str) -> Self {
         let seconds = env::var("HF_HUB_DOWNLOAD_TIMEOUT").ok().and_then(|text| text.parse::<u32>().ok());
         let timeout = Some(Duration::from_secs(seconds.filter(|&seconds| seconds > 0).unwrap_or(30).into()));
+        #[allow(deprecated, reason = "the other provider, aws-lc, is a second large C library to build")]
         let tls = TlsConfig::builder()
             .root_certs(RootCerts::PlatformVerifier)
             .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));

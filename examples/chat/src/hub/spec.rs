@@ -28,9 +28,8 @@ impl FromStr for Spec {
         let with_file = ["/blob/main/", "/resolve/main/", ":"].iter().find_map(|separator| text.split_once(separator));
         let (repo, file) = with_file.map_or((text, None), |(repo, file)| (repo, Some(file)));
 
-        let is_name = |part: &str| {
-            is_relative_path(part) && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-        };
+        let is_name =
+            |part: &str| is_relative_path(part) && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
         if !repo.split_once('/').is_some_and(|(owner, name)| is_name(owner) && is_name(name))
             || !file.is_none_or(is_relative_path)
         {

@@ -1,0 +1,27 @@
+# Every target builds the whole workspace in one profile: any other selection builds llama.cpp again.
+CARGO ?= cargo
+BUILD := --release --workspace
+CLI := $(or $(CARGO_TARGET_DIR),target)/release/llama-paging
+TEST_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+.PHONY: build demo test lint
+
+build:
+	@scripts/setup.sh build
+	$(CARGO) build $(BUILD)
+
+# ARGS go to `llama-paging chat`: make demo ARGS='--device opencl'
+demo: build
+	@scripts/demo.sh "$(CLI)" $(ARGS)
+
+# ARGS go to `cargo test`. Set LLAMA_PAGING_TEST_MODEL to use a copy of the model that you already have.
+test:
+	@scripts/setup.sh test
+	$(CARGO) test $(BUILD) --no-run
+	model=$${LLAMA_PAGING_TEST_MODEL:-$$("$(CLI)" fetch --hf $(TEST_MODEL))} && \
+	LLAMA_PAGING_TEST_MODEL=$$(realpath "$$model") $(CARGO) test $(BUILD) $(ARGS)
+
+lint:
+	@scripts/setup.sh lint
+	$(CARGO) fmt --all --check
+	$(CARGO) clippy $(BUILD) --all-targets -- -D warnings
