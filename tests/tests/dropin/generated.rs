@@ -49,7 +49,8 @@ fn logits_depend_on_every_part_of_the_file() {
 fn every_weight_type_approximates_the_same_model() {
     use Weights::*;
     let _turn = turn();
-    let run = |weights| logits_of(&model_path(Spec::tiny(Family::Qwen3).with_weights(weights)), 8);
+    let spec = Spec::tiny(Family::Qwen3).with_shape(Shape { layers: 1, ..Shape::TINY });
+    let run = |weights| logits_of(&model_path(spec.with_weights(weights)), 8);
     let exact = run(F32);
     for (types, limit) in [(&[F16][..], 0.05), (&[BF16, Q8_0, Q6_K], 0.3), (&[Q5_0, Q5_K, Q4_0, Q4_K, Q4_K_M], 1.5)] {
         for &weights in types {
@@ -76,6 +77,7 @@ fn any_text_survives_the_vocabulary() {
 
 #[test]
 fn the_writer_names_what_is_wrong_and_leaves_no_file() {
+    let _turn = turn();
     let folder = scratch();
     let create =
         |tensors: &[TensorInfo]| GgufWriter::create(folder.path().join("a.gguf"), &Metadata::default(), tensors);

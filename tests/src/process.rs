@@ -1,0 +1,49 @@
+//! What the kernel says that this process holds, as a check on the pager's own figures.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::path::Path;
+
+/// Resident anonymous memory, after the allocator has given back what it can.
+pub fn anonymous_bytes() -> u64 {
+    // SAFETY: no preconditions.
+    unsafe { libc::malloc_trim(0) };
+    let totals = std::fs::read_to_string("/proc/self/smaps_rollup").expect("/proc is mounted");
+    let line = totals.lines().find_map(|line| line.strip_prefix("Anonymous:")).expect("smaps has the figure");
+    line.trim_end_matches("kB").trim().parse::<u64>().expect("the figure is a number") * 1024
+}
+
+/// How much of a file is in the page cache.
+pub fn cached_bytes(path: impl AsRef<Path>) -> u64 {
+    let file = File::open(path).expect("the file opens");
+    let len = file.metadata().expect("the file has a size").len() as usize;
+    if len == 0 {
+        return 0;
+    }
+    // SAFETY: the mapping is new, is never read and is removed here; `pages` has a byte for each of its pages.
+    unsafe {
+        let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;
+        let mut pages = vec![0_u8; len.div_ceil(page)];
+        let map = libc::mmap(std::ptr::null_mut(), len, libc::PROT_READ, libc::MAP_SHARED, file.as_raw_fd(), 0);
+        assert_ne!(map, libc::MAP_FAILED, "mmap: {}", std::io::Error::last_os_error());
+        assert_eq!(libc::mincore(map, len, pages.as_mut_ptr()), 0, "mincore: {}", std::io::Error::last_os_error());
+        libc::munmap(map, len);
+        (pages.iter().filter(|&&flags| flags & 1 != 0).count() * page) as u64
+    }
+}
+
+/// Disk space under all files in `folder` that this process has open, unlinked ones included.
+pub fn open_file_bytes(folder: impl AsRef<Path>) -> u64 {
+    use std::os::unix::fs::MetadataExt;
+    let folder = folder.as_ref().canonicalize().expect("the folder exists");
+    let descriptors = std::fs::read_dir("/proc/self/fd").expect("/proc is mounted").flatten().map(|entry| entry.path());
+    let inside = descriptors.filter(|link| link.read_link().is_ok_and(|target| target.starts_with(&folder)));
+    let files: std::collections::HashMap<_, _> =
+        inside.filter_map(|link| link.metadata().ok()).map(|file| (file.ino(), file.blocks() * 512)).collect();
+    files.values().sum()
+}
+
+/// The number of entries in a folder. `/proc/self/fd` counts descriptors, and `/proc/self/task` threads.
+pub fn entries(folder: impl AsRef<Path>) -> usize {
+    std::fs::read_dir(folder).expect("the folder can be listed").count()
+}
