@@ -1,5 +1,7 @@
 //! What a KV block looks like, and the formats that it can be held in.
 
+use super::CodecError;
+
 /// Tokens in one KV block.
 pub const BLOCK_TOKENS: usize = 256;
 
@@ -39,4 +41,31 @@ pub struct BlockShape {
     /// Whether the block is `[channel][token]`, as values are without flash attention, and not
     /// `[token][channel]`.
     pub transposed: bool,
+}
+
+impl Format {
+    /// Whether decoding gives back only an approximation.
+    #[must_use]
+    pub fn is_lossy(self) -> bool {
+        matches!(self, Self::Q8 | Self::Q4)
+    }
+}
+
+impl TryFrom<u8> for Format {
+    type Error = CodecError;
+
+    fn try_from(number: u8) -> Result<Self, CodecError> {
+        [Self::Raw, Self::Lz4, Self::Lossless, Self::Q8, Self::Q4]
+            .into_iter()
+            .find(|format| *format as u8 == number)
+            .ok_or(CodecError::UnknownFormat(number))
+    }
+}
+
+impl BlockShape {
+    /// The rows and columns of a block as it lies in memory, if `len` bytes make two for each element.
+    pub(super) fn half_matrix(self, len: usize) -> Option<(usize, usize)> {
+        let matrix = if self.transposed { (self.channels, BLOCK_TOKENS) } else { (BLOCK_TOKENS, self.channels) };
+        (len > 0 && self.channels.checked_mul(2 * BLOCK_TOKENS) == Some(len)).then_some(matrix)
+    }
 }
