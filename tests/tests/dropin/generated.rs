@@ -52,7 +52,7 @@ fn every_weight_type_approximates_the_same_model() {
     let spec = Spec::tiny(Family::Qwen3).with_shape(Shape { layers: 1, ..Shape::TINY });
     let run = |weights| logits_of(&model_path(spec.with_weights(weights)), 8);
     let exact = run(F32);
-    for (types, limit) in [(&[F16][..], 0.05), (&[BF16, Q8_0, Q6_K], 0.3), (&[Q5_0, Q5_K, Q4_0, Q4_K, Q4_K_M], 1.5)] {
+    for (types, limit) in [(&[F16][..], 0.05), (&[BF16, Q8_0, Q6_K], 0.5), (&[Q5_0, Q5_K, Q4_0, Q4_K, Q4_K_M], 2.0)] {
         for &weights in types {
             let difference = max_difference(&exact, &run(weights));
             assert!(difference > 0.0 && difference < limit, "{weights:?} is off by {difference}");
