@@ -101,5 +101,28 @@ impl Simd for Avx2 {
         mul_add(a, b, c) = _mm256_fmadd_ps;
         min(a, b) = _mm256_min_ps;
         max(a, b) = _mm256_max_ps;
+        div(a, b) = _mm256_div_ps;
+    }
+
+    #[inline(always)]
+    fn shift_to_exponent(self, v: __m256) -> __m256 {
+        // SAFETY: `self` proves the CPU features.
+        unsafe { _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(v))) }
+    }
+
+    #[inline(always)]
+    fn sums(self, v: [__m256; LANES]) -> __m256 {
+        // SAFETY: `self` proves the CPU features.
+        unsafe {
+            let first = _mm256_hadd_ps(_mm256_hadd_ps(v[0], v[1]), _mm256_hadd_ps(v[2], v[3]));
+            let second = _mm256_hadd_ps(_mm256_hadd_ps(v[4], v[5]), _mm256_hadd_ps(v[6], v[7]));
+            _mm256_add_ps(_mm256_blend_ps::<0xf0>(first, second), _mm256_permute2f128_ps::<0x21>(first, second))
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        // SAFETY: a prefetch never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
     }
 }

@@ -28,7 +28,7 @@ pub(crate) type Halves = [u8; 2 * LANES];
 
 /// An instruction set. Holding a value proves that the CPU has it.
 ///
-/// Back ends give the same bits, but for NaNs, the sign of a zero from `min` or `max`, and [`Simd::mul_add`].
+/// Back ends give the same bits, but for NaNs, the sign of a zero from `min` or `max`, `mul_add` and `sums`.
 pub(crate) trait Simd: Copy {
     type Vector: Copy;
     const NAME: &'static str;
@@ -57,6 +57,13 @@ pub(crate) trait Simd: Copy {
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
     fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Shifts the low bits of each lane up into its exponent.
+    fn shift_to_exponent(self, v: Self::Vector) -> Self::Vector;
+    /// Lane `i` is the sum of the lanes of `vectors[i]`.
+    fn sums(self, vectors: [Self::Vector; LANES]) -> Self::Vector;
+    /// Asks for the cache line at `address`, which need not be valid.
+    fn prefetch(self, address: *const u8);
 }
 
 /// Work that can run on any back end.

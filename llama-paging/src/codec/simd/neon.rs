@@ -127,5 +127,27 @@ impl Simd for Neon {
         mul_add(a, b, c) = vfmaq_f32(c, a, b);
         min(a, b) = vminq_f32(a, b);
         max(a, b) = vmaxq_f32(a, b);
+        div(a, b) = vdivq_f32(a, b);
+    }
+
+    #[inline(always)]
+    fn shift_to_exponent(self, v: Pair) -> Pair {
+        // SAFETY: `self` proves the CPU feature.
+        v.map(|half| unsafe { vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(half))) })
+    }
+
+    #[inline(always)]
+    fn sums(self, vectors: [Pair; LANES]) -> Pair {
+        // SAFETY: `self` proves the CPU feature.
+        unsafe {
+            let v = vectors.map(|pair| vaddq_f32(pair[0], pair[1]));
+            [0, 4].map(|i| vpaddq_f32(vpaddq_f32(v[i], v[i + 1]), vpaddq_f32(v[i + 2], v[i + 3])))
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        // SAFETY: a prefetch never faults and changes nothing.
+        unsafe { asm!("prfm pldl2keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags)) }
     }
 }

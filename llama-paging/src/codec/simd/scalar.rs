@@ -77,4 +77,18 @@ impl Simd for Scalar {
     fn max(self, a: Floats, b: Floats) -> Floats {
         from_fn(|i| a[i].max(b[i]))
     }
+
+    fn div(self, a: Floats, b: Floats) -> Floats {
+        from_fn(|i| a[i] / b[i])
+    }
+
+    fn shift_to_exponent(self, v: Floats) -> Floats {
+        v.map(|value| f32::from_bits(value.to_bits() << 23))
+    }
+
+    fn sums(self, vectors: [Floats; LANES]) -> Floats {
+        vectors.map(|v| v.iter().sum())
+    }
+
+    fn prefetch(self, _: *const u8) {}
 }
