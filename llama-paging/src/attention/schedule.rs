@@ -117,9 +117,12 @@ impl Schedule {
             let (job, partials) = unsafe {
                 (self.job(index / spans, index % spans), slice::from_raw_parts_mut(partials.add(slot * len), len))
             };
-            match self.wide {
-                true => backend.run(Kernel::<true> { job: &job, scratch, partials }),
-                false => backend.run(Kernel::<false> { job: &job, scratch, partials }),
+            let work = Work { job: &job, scratch, partials };
+            match (self.wide, narrow::bundle_rows(job.rows())) {
+                (true, _) => backend.run(Wide(work)),
+                (false, 1) => backend.run(Narrow::<1, 8>(work)),
+                (false, 2) => backend.run(Narrow::<2, 4>(work)),
+                (false, _) => backend.run(Narrow::<4, 2>(work)),
             }
             if spans == 1 {
                 backend.run(Merge { job, partials, len, share: (0, 1) });
@@ -157,21 +160,31 @@ fn aligned(vectors: usize) -> usize {
     vectors.next_multiple_of(ALIGN / size_of::<Floats>())
 }
 
-struct Kernel<'a, const WIDE: bool> {
+struct Work<'a> {
     job: &'a Job<'a>,
     scratch: &'a mut [Floats],
     partials: &'a mut [Floats],
 }
 
-impl<const WIDE: bool> Task for Kernel<'_, WIDE> {
+struct Wide<'a>(Work<'a>);
+
+impl Task for Wide<'_> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        match WIDE {
-            true => wide::run(simd, self.job, self.scratch, self.partials),
-            false => narrow::run(simd, self.job, self.scratch, self.partials),
-        }
+        wide::run(simd, self.0.job, self.0.scratch, self.0.partials);
+    }
+}
+
+struct Narrow<'a, const R: usize, const N: usize>(Work<'a>);
+
+impl<const R: usize, const N: usize> Task for Narrow<'_, R, N> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        narrow::run::<S, R, N>(simd, self.0.job, self.0.scratch, self.0.partials);
     }
 }
 
