@@ -1,0 +1,63 @@
+// What the patches on contexts and KV caches call.
+#pragma once
+
+#include "llama-paging-ggml.h"
+
+#include "llama-kv-cache.h"
+
+#include <functional>
+#include <map>
+
+namespace llama_paging {
+
+struct context_record;
+
+// A buffer for a cache's tensors in `ctx`: paged if it can be, else stock's. NULL if there is no memory.
+ggml_backend_buffer_t alloc_kv(const llama_kv_cache * cache, ggml_context * ctx, ggml_backend_buffer_type_t buft,
+                               bool v_transposed, const llama_kv_cells_vec & cells,
+                               const llama_kv_cache::stream_copy_info & copies);
+
+llama_context * new_context(const llama_model & model, const llama_context_params & params);
+void            free_context(llama_context * ctx);
+void            note_context(const llama_context * ctx);
+
+// On leaving its scope, tells the pager which blocks of a context's caches are still in use.
+class cell_change {
+public:
+    explicit cell_change(llama_memory_t memory);
+    cell_change(const cell_change &) = delete;
+    ~cell_change();
+
+    // False, with a failure reported, if an earlier failure left the cache half updated.
+    bool usable() const;
+
+protected:
+    context_record * record;  // NULL if the context was made with no pager alive
+};
+
+// One decode or encode.
+class compute_call : public cell_change {
+public:
+    explicit compute_call(llama_context * ctx);
+    ~compute_call();
+
+    // Applies deferred shifts and copies, whose failure llama.cpp would swallow.
+    bool update();
+
+    // These bracket a ubatch, so that one that fails for want of memory leaves no trace.
+    bool before(const llama_ubatch & ubatch);
+    void undo(const llama_ubatch & ubatch);
+
+private:
+    llama_context * ctx;
+    failure_watch   watch;
+
+    std::map<llama_seq_id, std::vector<uint8_t>> recurrent_states;
+};
+
+// State moves in destructors that cannot report an error. These run `transfer`, and return 0 if
+// the pager failed meanwhile. `seq` is -1 for the whole state; `path` is the file written, if any.
+size_t save_state(llama_context * ctx, llama_seq_id seq, const char * path, const std::function<size_t()> & transfer);
+size_t load_state(llama_context * ctx, llama_seq_id seq, const std::function<size_t()> & transfer);
+
+}  // namespace llama_paging
