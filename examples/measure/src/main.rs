@@ -1,0 +1,37 @@
+//! Measures the codecs, the planner and the attention kernel on their own. docs/codecs.md has the method.
+
+mod codecs;
+mod planner;
+mod subject;
+
+use std::time::Instant;
+
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(about)]
+enum Command {
+    /// Size and speed of each codec on a real model's KV cache, beside memcpy
+    Codecs(subject::Args),
+    /// Time to plan, as the number of items grows
+    Planner,
+}
+
+fn main() -> anyhow::Result<()> {
+    match Command::parse() {
+        Command::Codecs(args) => codecs::run(&subject::Subject::load(args)?),
+        Command::Planner => planner::run(),
+    }
+}
+
+/// The median of the seconds that `rounds` runs of `work` take.
+fn median_seconds(rounds: usize, mut work: impl FnMut() -> anyhow::Result<()>) -> anyhow::Result<f64> {
+    let mut seconds = Vec::new();
+    for _ in 0..rounds {
+        let start = Instant::now();
+        work()?;
+        seconds.push(start.elapsed().as_secs_f64());
+    }
+    seconds.sort_by(f64::total_cmp);
+    Ok(seconds[rounds / 2])
+}

@@ -1,0 +1,138 @@
+//! A real model that has read a long text with a few facts planted early in it.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use llama_paging::codec::BLOCK_TOKENS;
+use llama_paging::context::LlamaContext;
+use llama_paging::context::params::{KvCacheType, LlamaContextParams};
+use llama_paging::llama_backend::LlamaBackend;
+use llama_paging::llama_batch::LlamaBatch;
+use llama_paging::model::LlamaModel;
+use llama_paging::model::params::LlamaModelParams;
+use llama_paging::token::LlamaToken;
+
+/// Tokens of the text that follow the prompt.
+const CONTINUATION: usize = 256;
+const OWNERS: [&str; 8] = ["baker", "pilot", "doctor", "farmer", "sailor", "painter", "judge", "miner"];
+/// Tokens of the text between two facts.
+const FACT_GAP: usize = 64;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A GGUF of a dense model
+    #[arg(short, long)]
+    model: PathBuf,
+    /// The text to read
+    #[arg(long, default_value = "/usr/share/common-licenses/GPL-3")]
+    text: PathBuf,
+    /// Tokens to prefill
+    #[arg(long, default_value_t = 4096, value_parser = clap::value_parser!(u32).range(1536..=1 << 20))]
+    tokens: u32,
+    /// Where prefilled states are kept for the next run
+    #[arg(long, default_value = "target/measure")]
+    cache: PathBuf,
+}
+
+/// A sentence of the prompt, cut before what is to be recalled.
+pub struct Fact {
+    pub cue: Vec<LlamaToken>,
+    pub answer: Vec<LlamaToken>,
+}
+
+pub struct Subject {
+    pub model: LlamaModel,
+    pub prompt: Vec<LlamaToken>,
+    pub continuation: Vec<LlamaToken>,
+    pub facts: Vec<Fact>,
+    pub cache: PathBuf,
+    /// Tells the saved states of different models and prompts apart.
+    key: u64,
+    backend: LlamaBackend,
+}
+
+impl Subject {
+    pub fn load(args: Args) -> Result<Self> {
+        let mut backend = LlamaBackend::init()?;
+        backend.void_logs();
+        let file = args.model.metadata().with_context(|| format!("cannot read {}", args.model.display()))?;
+        let model = LlamaModel::load_from_file(&backend, &args.model, &LlamaModelParams::default())?;
+        let text =
+            std::fs::read_to_string(&args.text).with_context(|| format!("cannot read {}", args.text.display()))?;
+        let tokenize = |text: &str| model.vocab().tokenize(text.as_bytes(), false, false);
+
+        let facts: Vec<Fact> = (1..)
+            .zip(OWNERS)
+            .map(|(number, owner)| Fact {
+                cue: tokenize(&format!("\nThe secret code of the {owner} is")),
+                answer: tokenize(&format!(" {}.", 10_000 + number * 48_271 % 90_000)),
+            })
+            .collect();
+        let mut text = tokenize(&text.split_whitespace().collect::<Vec<_>>().join(" ")).into_iter();
+        // The first block stays exact, so the facts come after it.
+        let mut prompt: Vec<LlamaToken> = text.by_ref().take(BLOCK_TOKENS).collect();
+        for fact in &facts {
+            prompt.extend(text.by_ref().take(FACT_GAP));
+            prompt.extend([&fact.cue[..], &fact.answer, &tokenize("\n")].concat());
+        }
+        let len = args.tokens as usize;
+        prompt.extend(text);
+        ensure!(prompt.len() >= len + CONTINUATION, "{} is too short for {len} tokens", args.text.display());
+        let continuation = prompt[len..len + CONTINUATION].to_vec();
+        prompt.truncate(len);
+
+        let mut hasher = DefaultHasher::new();
+        (file.len(), file.modified()?, prompt.iter().map(|token| token.0).collect::<Vec<_>>()).hash(&mut hasher);
+        std::fs::create_dir_all(&args.cache).with_context(|| format!("cannot create {}", args.cache.display()))?;
+        Ok(Self { model, prompt, continuation, facts, cache: args.cache, key: hasher.finish(), backend })
+    }
+
+    /// The file with the state after the prompt. Prefills if there is none yet.
+    pub fn state(&self, kind: KvCacheType) -> Result<PathBuf> {
+        let path = self.cache.join(format!("{:016x}-{kind:?}.state", self.key));
+        if !path.exists() {
+            eprintln!("prefilling {} tokens into a {kind:?} cache", self.prompt.len());
+            let mut context = self.empty_context(kind)?;
+            for tokens in self.prompt.chunks(context.n_batch() as usize) {
+                decode(&mut context, tokens, 1)?;
+            }
+            let unfinished = path.with_extension("part");
+            context.state_seq_save_file(&unfinished, 0, &self.prompt)?;
+            std::fs::rename(unfinished, &path)?;
+        }
+        Ok(path)
+    }
+
+    /// A context that has read the prompt.
+    pub fn context(&self, kind: KvCacheType) -> Result<LlamaContext<'_>> {
+        let state = self.state(kind)?;
+        let mut context = self.empty_context(kind)?;
+        context.state_seq_load_file(state, 0, self.prompt.len())?;
+        Ok(context)
+    }
+
+    fn empty_context(&self, kind: KvCacheType) -> Result<LlamaContext<'_>> {
+        let threads = std::thread::available_parallelism()?.get().try_into()?;
+        let params = LlamaContextParams::default()
+            .with_n_ctx(NonZeroU32::new((self.prompt.len() + CONTINUATION).try_into()?))
+            .with_flash_attention_policy(llama_cpp_sys_2::LLAMA_FLASH_ATTN_TYPE_ENABLED)
+            .with_type_k(kind)
+            .with_type_v(kind)
+            .with_n_threads(threads)
+            .with_n_threads_batch(threads);
+        Ok(self.model.new_context(&self.backend, params)?)
+    }
+}
+
+/// Appends `tokens`, and returns the logits after each of the last `outputs` of them.
+pub fn decode(context: &mut LlamaContext, tokens: &[LlamaToken], outputs: usize) -> Result<Vec<Vec<f32>>> {
+    let (start, first_output) = (context.kv_cache_seq_pos_max(0) + 1, tokens.len() - outputs);
+    let mut batch = LlamaBatch::new(tokens.len(), 1);
+    for (index, token) in tokens.iter().enumerate() {
+        batch.add(*token, start + index as i32, &[0], index >= first_output)?;
+    }
+    context.decode(&mut batch)?;
+    Ok((first_output..tokens.len()).map(|index| context.get_logits_ith(index as i32).to_vec()).collect())
+}
