@@ -1,0 +1,86 @@
+//! An opened device: what its buffers, transfers and graphs share.
+
+use std::path::PathBuf;
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Mutex};
+
+use super::allocation::check_addresses;
+use super::driver::{Context, Facts};
+use super::error::{OpenClError, Result};
+use super::lane::{Lane, Pool};
+use super::profile::Profile;
+use super::programs::Programs;
+use super::staging::Stock;
+use super::tuning::{Tuning, shortcoming};
+use super::{Options, lock};
+
+pub(super) struct Gpu {
+    pub facts: Facts,
+    pub tuning: Tuning,
+    /// Whether allocations are fine-grained SVM, and not plain buffers.
+    pub shares_memory: bool,
+    pub programs: Programs,
+    pub lanes: Pool,
+    pub pinned: Arc<Stock>,
+    /// Bytes of all allocations.
+    pub allocated: Arc<AtomicU64>,
+    /// Bytes of pinned memory, work space and block tables.
+    pub overhead: Arc<AtomicU64>,
+    pub profile: Profile,
+    pub last_error: Mutex<Option<OpenClError>>,
+    pub context: Arc<Context>,
+}
+
+impl Gpu {
+    pub fn open(facts: &Facts, options: &Options) -> Result<Self> {
+        if let Some(reason) = shortcoming(facts) {
+            return Err(OpenClError::NoDevice(reason));
+        }
+        let (context, tuning) = (Arc::new(Context::new(facts)?), Tuning::new(facts, options.portable_kernels));
+        // Drivers for CPUs have a cache of their own, and compile everything twice to give out a binary.
+        let folder = options.cache_dir.clone().or_else(|| default_cache_dir().filter(|_| !facts.is_cpu));
+        let overhead = Arc::default();
+        let gpu = Self {
+            facts: facts.clone(),
+            tuning,
+            shares_memory: facts.fine_grained_svm && !options.plain_buffers,
+            programs: Programs::new(&context, facts, tuning.style, folder),
+            lanes: Pool::default(),
+            pinned: Arc::new(Stock::new(&context, &overhead)?),
+            allocated: Arc::default(),
+            overhead,
+            profile: Profile::default(),
+            last_error: Mutex::default(),
+            context,
+        };
+        check_addresses(&gpu)?;
+        Ok(gpu)
+    }
+
+    /// A queue that no other thread has.
+    pub fn lane(&self) -> Result<Lane<'_>> {
+        self.lanes.take(self)
+    }
+
+    /// What an allocation of `len` bytes takes from the device.
+    pub fn cost(&self, len: usize) -> u64 {
+        let granule = self.tuning.granule;
+        len.next_multiple_of(if len > granule / 2 { granule } else { 4096 }) as u64
+    }
+
+    /// How much may be allocated. The driver needs some for itself.
+    pub fn capacity(&self) -> u64 {
+        self.facts.memory_bytes / 16 * 15
+    }
+
+    /// Keeps an error that ggml has no way to pass on.
+    pub fn report(&self, error: OpenClError) {
+        tracing::error!("{error}");
+        *lock(&self.last_error) = Some(error);
+    }
+}
+
+fn default_cache_dir() -> Option<PathBuf> {
+    let absolute = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    Some(absolute("XDG_CACHE_HOME").or_else(|| Some(absolute("HOME")?.join(".cache")))?.join("llama-paging/opencl"))
+}

@@ -1,0 +1,109 @@
+//! Q8 and Q4 blocks on the device, so that only their compressed bytes cross the bus.
+//!
+//! Whatever is out of the ordinary is left to the CPU's codec, which has the words for it.
+
+use super::driver::{Argument, Grid};
+use super::error::Result;
+use super::gpu::Gpu;
+use super::programs::Variant;
+use super::tuning::LEAST_GROUP;
+use crate::codec::{BLOCK_TOKENS, BlockShape, Format, Role};
+use crate::memory::Extent;
+
+/// Elements that share a step and a base.
+const GROUP: usize = 64;
+
+/// Mirrors `Layout` in `kernels/kv_layout.cl`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Layout {
+    columns: u32,
+    groups: u32,
+    down: u32,
+    bits: u32,
+}
+
+impl Layout {
+    fn new(format: Format, shape: BlockShape, block_bytes: usize) -> Option<Self> {
+        let bits = match format {
+            Format::Q8 => 8,
+            Format::Q4 => 4,
+            _ => return None,
+        };
+        let (columns, down) = (shape.channels, shape.role == Role::Key);
+        let groups = if down { BLOCK_TOKENS / GROUP * columns } else { BLOCK_TOKENS * columns.div_ceil(GROUP) };
+        let fits = !shape.transposed && columns.is_multiple_of(16) && block_bytes == 2 * BLOCK_TOKENS * columns;
+        fits.then_some(Self { columns: columns as u32, groups: groups as u32, down: down.into(), bits })
+    }
+
+    /// How many runs of eight elements a block has.
+    fn runs(self) -> usize {
+        BLOCK_TOKENS * self.columns as usize / 8
+    }
+
+    fn encoded_len(self) -> usize {
+        4 * self.groups as usize + self.runs() * self.bits as usize
+    }
+
+    /// Whether the length is right, and every step and base is finite.
+    fn is_sound(self, encoded: &[u8]) -> bool {
+        let exponent = |half: &[u8; 2]| half[1] & 0x7c;
+        encoded.len() == self.encoded_len()
+            && encoded[..4 * self.groups as usize].as_chunks().0.iter().map(exponent).max() < Some(0x7c)
+    }
+}
+
+/// Decodes each block to its address. Returns `false`, with nothing done, if the kernel does not apply.
+pub(super) fn decode(
+    gpu: &Gpu,
+    blocks: &[(u64, &[u8])],
+    block_bytes: usize,
+    format: Format,
+    shape: BlockShape,
+) -> Result<bool> {
+    let layout = Layout::new(format, shape, block_bytes);
+    let Some(layout) = layout.filter(|layout| blocks.iter().all(|(_, encoded)| layout.is_sound(encoded))) else {
+        return Ok(false);
+    };
+    // One upload: the addresses, then the blocks.
+    let (head, each) = ((blocks.len() * 8).next_multiple_of(128), layout.encoded_len());
+    let len = head + blocks.len() * each;
+    let mut upload = gpu.pinned.borrow(len)?;
+    for (index, (address, encoded)) in blocks.iter().enumerate() {
+        upload[index * 8..][..8].copy_from_slice(&address.to_le_bytes());
+        upload[head + index * each..][..each].copy_from_slice(encoded);
+    }
+    let mut lane = gpu.lane()?;
+    let workspace = lane.workspace(len)?;
+    workspace.write(&lane.queue, Extent::contiguous(0, len), &upload[..len])?;
+    let (first_block, each) = (workspace.address + head as u64, each as u32);
+    lane.launch(
+        &Variant::new("kv_decode", &[]),
+        &[Argument::of(&layout), Argument::of(&workspace.address), Argument::of(&first_block), Argument::of(&each)],
+        Grid { groups: [layout.runs() / LEAST_GROUP, blocks.len(), 1], items: LEAST_GROUP },
+    )?;
+    lane.finish().map(|()| true)
+}
+
+/// Encodes the block at `address`, if the kernels apply and the format can hold its values.
+pub(super) fn encode(
+    gpu: &Gpu,
+    address: u64,
+    block_bytes: usize,
+    format: Format,
+    shape: BlockShape,
+) -> Result<Option<Vec<u8>>> {
+    let Some(layout) = Layout::new(format, shape, block_bytes) else { return Ok(None) };
+    let (mut lane, len) = (gpu.lane()?, layout.encoded_len());
+    let workspace = lane.workspace(len)?;
+    let per_code = 1.0 / ((1 << layout.bits) - 1) as f32;
+    let arguments =
+        [Argument::of(&layout), Argument::of(&address), Argument::of(&workspace.address), Argument::of(&per_code)];
+    let kernel = |name| Variant::new(name, &[]).in_file("kv_encode");
+    lane.launch(&kernel("kv_ranges"), &arguments, Grid::covering(layout.groups as usize, LEAST_GROUP))?;
+    lane.launch(&kernel("kv_codes"), &arguments[..3], Grid::covering(layout.runs(), LEAST_GROUP))?;
+    let mut encoded = vec![0; len];
+    workspace.read(&lane.queue, Extent::contiguous(0, len), &mut encoded)?;
+    lane.finish()?;
+    Ok(layout.is_sound(&encoded).then_some(encoded))
+}

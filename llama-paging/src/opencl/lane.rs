@@ -1,0 +1,146 @@
+//! Each graph and each transfer borrows a queue of its own, so that restores run beside compute.
+
+use std::ops::Deref;
+use std::sync::{Arc, Mutex};
+
+use super::allocation::{Allocation, Charge};
+use super::driver::{Argument, Buffer, Grid, Queue, Timer};
+use super::error::Result;
+use super::gpu::Gpu;
+use super::lock;
+use super::programs::Variant;
+
+pub(super) struct Equipment {
+    pub queue: Queue,
+    /// Eight bytes, for a kernel to report an address in.
+    pub answer: Buffer,
+    timed: bool,
+}
+
+struct Workspace {
+    allocation: Arc<Allocation>,
+    _charge: Charge,
+}
+
+/// Queues and work space that nobody is using.
+#[derive(Default)]
+pub(super) struct Pool {
+    queues: Mutex<Vec<Arc<Equipment>>>,
+    workspaces: Mutex<Vec<Workspace>>,
+}
+
+impl Pool {
+    pub fn take<'a>(&self, gpu: &'a Gpu) -> Result<Lane<'a>> {
+        let timed = gpu.profile.is_on();
+        let idle = {
+            let mut queues = lock(&self.queues);
+            queues.iter().rposition(|equipment| equipment.timed == timed).map(|index| queues.remove(index))
+        };
+        let equipment = match idle {
+            Some(equipment) => equipment,
+            None => {
+                let (queue, answer) = (Queue::new(&gpu.context, timed)?, Buffer::new(&gpu.context, 8)?);
+                Arc::new(Equipment { queue, answer, timed })
+            }
+        };
+        Ok(Lane {
+            gpu,
+            equipment,
+            busy: false,
+            workspace: None,
+            reached: Vec::new(),
+            held: Vec::new(),
+            timers: Vec::new(),
+        })
+    }
+
+    pub fn free_workspaces(&self) {
+        drop(std::mem::take(&mut *lock(&self.workspaces)));
+    }
+}
+
+/// A borrowed queue. Dropping it waits for its kernels.
+pub(super) struct Lane<'a> {
+    pub gpu: &'a Gpu,
+    equipment: Arc<Equipment>,
+    busy: bool,
+    workspace: Option<Workspace>,
+    /// The shared memory that the next kernel will reach.
+    reached: Vec<usize>,
+    held: Vec<Arc<Allocation>>,
+    timers: Vec<(&'static str, Timer)>,
+}
+
+impl Lane<'_> {
+    /// Says that the next kernel reaches an allocation, which the caller keeps until the lane has finished.
+    pub fn uses(&mut self, allocation: &Allocation) {
+        if self.gpu.shares_memory {
+            self.reached.push(allocation.address as usize);
+        }
+    }
+
+    /// Says the same, and keeps the allocation.
+    pub fn holds(&mut self, allocation: &Arc<Allocation>) {
+        self.uses(allocation);
+        self.held.push(allocation.clone());
+    }
+
+    /// At least `len` bytes for the next kernel. They stay the same until more are asked for.
+    pub fn workspace(&mut self, len: usize) -> Result<Arc<Allocation>> {
+        let at_hand = self.workspace.take().or_else(|| lock(&self.gpu.lanes.workspaces).pop());
+        let workspace = match at_hand.filter(|workspace| workspace.allocation.len >= len) {
+            Some(workspace) => workspace,
+            None => {
+                let allocation = Arc::new(Allocation::new(self.gpu, self.gpu.cost(len + len / 8) as usize)?);
+                Workspace { _charge: Charge::new(&self.gpu.overhead, allocation.cost()), allocation }
+            }
+        };
+        let allocation = self.workspace.insert(workspace).allocation.clone();
+        self.holds(&allocation);
+        Ok(allocation)
+    }
+
+    pub fn launch(&mut self, variant: &Variant, arguments: &[Argument], grid: Grid) -> Result<()> {
+        let kernel = self.gpu.programs.kernel(variant)?;
+        let mut kernel = lock(&kernel);
+        kernel.set_arguments(arguments)?;
+        if !self.reached.is_empty() {
+            kernel.declare(&self.reached)?;
+            self.reached.clear();
+        }
+        self.busy = true;
+        if self.timed {
+            self.timers.push((variant.name, self.equipment.queue.launch_timed(&kernel, grid)?));
+            return Ok(());
+        }
+        self.queue.launch(&kernel, grid)
+    }
+
+    pub fn finish(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.busy) {
+            self.queue.finish()?;
+        }
+        for (kernel, timer) in self.timers.drain(..) {
+            self.gpu.profile.add(kernel, timer.elapsed());
+        }
+        Ok(())
+    }
+}
+
+impl Deref for Lane<'_> {
+    type Target = Equipment;
+
+    fn deref(&self) -> &Equipment {
+        &self.equipment
+    }
+}
+
+impl Drop for Lane<'_> {
+    fn drop(&mut self) {
+        // Only a lane whose user met an error is still busy. A queue that fails is not lent again.
+        if self.finish().is_ok() {
+            lock(&self.gpu.lanes.queues).push(self.equipment.clone());
+        }
+        lock(&self.gpu.lanes.workspaces).extend(self.workspace.take());
+    }
+}

@@ -1,0 +1,143 @@
+//! Flash attention: tiles of queries against splits of the context, then a merge of the splits.
+
+use llama_cpp_sys_2::*;
+
+use super::mul_mat::is_readable;
+use super::operand::{Operand, arguments};
+use crate::codec::BLOCK_TOKENS;
+use crate::opencl::driver::Grid;
+use crate::opencl::error::{OpenClError, Result};
+use crate::opencl::ggml::Node;
+use crate::opencl::lane::Lane;
+use crate::opencl::programs::Variant;
+use crate::opencl::tuning::{LEAST_GROUP, Style, Tuning};
+
+/// Mirrors `Plan` in `kernels/queries.cl`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Plan {
+    out: u64,
+    partials: u64,
+    splits: u32,
+    split_tokens: u32,
+    tiles: u32,
+    group: u32,
+    scale: f32,
+    cap: f32,
+}
+
+/// How one of the two kernels divides the work.
+struct Division {
+    kernel: Variant,
+    /// Queries in a tile.
+    tile: usize,
+    /// Work items for a tile.
+    items: usize,
+    group_items: usize,
+    /// A split is a multiple of this many cells.
+    cells: usize,
+    /// Work items that fill the device.
+    wanted: usize,
+}
+
+pub(super) struct Attention<'a> {
+    q: Node<'a>,
+    k: Node<'a>,
+    v: Node<'a>,
+    mask: Option<Node<'a>>,
+    out: Node<'a>,
+}
+
+impl<'a> Attention<'a> {
+    pub fn of(out: Node<'a>) -> Option<Self> {
+        let (q, k, v, mask) = (out.source(0)?, out.source(1)?, out.source(2)?, out.source(3));
+        let (has_alibi, has_sinks) = (out.float_parameter(1) != 0.0, out.source(4).is_some());
+        let readable = q.type_ == GGML_TYPE_F32 && [q, k, v].into_iter().all(is_readable);
+        let alike = k.type_ == v.type_ && k.ne == v.ne && k.ne[3] == q.ne[3] && k.ne[0] <= 256 && k.ne[1] > 0;
+        let mask_fits = mask.is_none_or(|mask| {
+            mask.type_ == GGML_TYPE_F16
+                && mask.has_dense_rows()
+                && mask.ne[2] == 1
+                && [1, q.ne[3]].contains(&mask.ne[3])
+        });
+        (readable && alike && mask_fits && !has_alibi && !has_sinks).then_some(Self { q, k, v, mask, out })
+    }
+
+    fn divide(&self, tuning: &Tuning, queries: usize) -> Division {
+        let [head, cells, ..] = self.k.shape();
+        let constants = [("HEAD", head), ("CAPPED", (self.out.float_parameter(2) != 0.0).into())];
+        let suits_matrix_units = self.k.type_ == GGML_TYPE_F16
+            && matches!(head, 64 | 128 | 256)
+            && cells.is_multiple_of(16)
+            && self.mask.is_none_or(|mask| mask.is_aligned(8));
+        if tuning.style == Style::Nvidia && suits_matrix_units {
+            let (kernel, items) = (Variant::new("attention_mma", &constants), 32 * head.div_ceil(128));
+            return Division {
+                kernel,
+                tile: 16,
+                items,
+                group_items: 128,
+                cells: 32,
+                wanted: tuning.compute_units * 256,
+            };
+        }
+        let tile = queries.next_power_of_two().clamp(2, 8);
+        let constants = [constants[0], constants[1], ("QUERIES", tile), ("TYPE", self.k.type_ as usize)];
+        let wanted = tuning.compute_units * LEAST_GROUP * if tuning.style == Style::Vector { 2 } else { 16 };
+        let kernel = Variant::new("attention", &constants);
+        Division { kernel, tile, items: LEAST_GROUP, group_items: LEAST_GROUP, cells: LEAST_GROUP, wanted }
+    }
+
+    /// Keys or values. The kernels look a block up once for many cells, so cell 0 must start a block.
+    fn cache(lane: &mut Lane, node: Node) -> Result<Operand> {
+        let operand = Operand::new(lane, node)?;
+        let (place, cell) = (operand.place, node.nb[1] as u64);
+        let whole_blocks = || {
+            place.block == cell * BLOCK_TOKENS as u64
+                && place.address % place.block < cell
+                && (node.ne[3] == 1 || (node.nb[3] as u64).is_multiple_of(place.block))
+        };
+        if place.table == 0 || whole_blocks() {
+            return Ok(operand);
+        }
+        Err(OpenClError::Unsupported(format!("attend from the middle of a block ({})", node.describe())))
+    }
+
+    pub fn run(self, lane: &mut Lane) -> Result<()> {
+        let ([head, tokens, heads, streams], [_, cells, kv_heads, _]) = (self.q.shape(), self.k.shape());
+        let (group, queries) = (heads / kv_heads, self.q.rows());
+        let division = self.divide(&lane.gpu.tuning, tokens * group);
+        let tiles = (tokens * group).div_ceil(division.tile);
+        let items = tiles * kv_heads * division.items;
+        let split_tokens =
+            cells.div_ceil((division.wanted / (items * streams)).max(1)).next_multiple_of(division.cells);
+        let splits = cells.div_ceil(split_tokens);
+
+        let partials = if splits > 1 { queries * splits * (head + 4) * size_of::<f32>() } else { 0 };
+        let plan = Plan {
+            out: Operand::new(lane, self.out)?.place.address,
+            partials: if splits > 1 { lane.workspace(partials)?.address } else { 0 },
+            splits: splits as u32,
+            split_tokens: split_tokens as u32,
+            tiles: tiles as u32,
+            group: group as u32,
+            scale: self.out.float_parameter(0),
+            cap: self.out.float_parameter(2),
+        };
+        let (q, mask) = (Operand::new(lane, self.q)?, Operand::new(lane, self.mask)?);
+        let (k, v) = (Self::cache(lane, self.k)?, Self::cache(lane, self.v)?);
+        let grid =
+            Grid { groups: [items.div_ceil(division.group_items), splits, streams], items: division.group_items };
+        lane.launch(&division.kernel, arguments![q, k, v, mask, plan], grid)?;
+        if splits == 1 {
+            return Ok(());
+        }
+
+        // Asking again tells the lane that the merge reaches them too.
+        lane.workspace(partials)?;
+        Operand::new(lane, self.out)?;
+        let parts = if splits > 8 { 16 } else { 1 };
+        let kernel = Variant::new("attention_merge", &[("HEAD", head), ("PARTS", parts)]);
+        lane.launch(&kernel, arguments![plan, queries as u32], Grid::covering(queries * head / 4 * parts, LEAST_GROUP))
+    }
+}
