@@ -3,21 +3,21 @@
 
 INLINE float shuffle_xor(float value, uint lanes) {
     float other;
-    asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, 0xffffffff;" : "=f"(other) : "f"(value), "r"(lanes));
+    __asm__ volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, 0xffffffff;" : "=f"(other) : "f"(value), "r"(lanes));
     return other;
 }
 
 INLINE bool any_lane(bool condition) {
     uint result;
-    asm volatile("{ .reg .pred p, q; setp.ne.u32 p, %1, 0; vote.sync.any.pred q, p, 0xffffffff; selp.u32 %0, 1, 0, q; }"
-                 : "=r"(result)
-                 : "r"((uint)condition));
+    __asm__ volatile("{ .reg .pred p, q; setp.ne.u32 p, %1, 0; vote.sync.any.pred q, p, 0xffffffff; selp.u32 %0, 1, 0, q; }"
+                     : "=r"(result)
+                     : "r"((uint)condition));
     return result != 0;
 }
 
 INLINE uint pack2(float2 pair) {
     uint bits;
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(pair.y), "f"(pair.x));
+    __asm__("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(pair.y), "f"(pair.x));
     return bits;
 }
 
@@ -27,14 +27,14 @@ INLINE uint4 pack8(float8 v) {
 
 INLINE float2 unpack2(uint bits) {
     float x, y;
-    asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }" : "=f"(x), "=f"(y) : "r"(bits));
+    __asm__("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }" : "=f"(x), "=f"(y) : "r"(bits));
     return (float2)(x, y);
 }
 
 // The low halves of two words, or their high halves, as one word.
 INLINE uint interleave(uint first, uint second, bool high) {
     uint bits;
-    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bits) : "r"(first), "r"(second), "r"(high ? 0x7632u : 0x5410u));
+    __asm__("prmt.b32 %0, %1, %2, %3;" : "=r"(bits) : "r"(first), "r"(second), "r"(high ? 0x7632u : 0x5410u));
     return bits;
 }
 
@@ -43,10 +43,10 @@ INLINE uint interleave(uint first, uint second, bool high) {
 // is free, if all agree for the same t. It gets columns 2t and 2t + 1 of rows g (xy) and g + 8 (zw).
 INLINE float4 mma(uint2 upper, uint2 lower, uint2 column, float4 sum) {
     float x = sum.x, y = sum.y, z = sum.z, w = sum.w;
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-                 "{%0, %1, %2, %3};"
-                 : "+f"(x), "+f"(y), "+f"(z), "+f"(w)
-                 : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(column.x), "r"(column.y));
+    __asm__ volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+                     "{%0, %1, %2, %3};"
+                     : "+f"(x), "+f"(y), "+f"(z), "+f"(w)
+                     : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(column.x), "r"(column.y));
     return (float4)(x, y, z, w);
 }
 

@@ -201,6 +201,20 @@ impl Paged {
         Ok(Place { address: within, table: tables.address + entries.start as u64 * 8, block: *block_bytes as u64 })
     }
 
+    /// A block that is not committed reads as zeros, whatever its slab holds.
+    fn blank_absent_blocks(&self, extent: Extent, out: &mut [u8]) {
+        let Region { span, entries, .. } = &self.spans[self.span_of(extent.offset)];
+        let SpanKind::Blocks { block_bytes } = span.kind else { return };
+        let state = lock(&self.state);
+        for (range, strip) in extent.ranges().zip(out.chunks_mut(extent.len.max(1))) {
+            let (start, end) = (range.start - span.range.start, range.end - span.range.start);
+            let blocks = (start / block_bytes..end.div_ceil(block_bytes)).take_while(|block| *block < entries.len());
+            for block in blocks.filter(|block| state.entries[entries.start + block] == 0) {
+                strip[start.max(block * block_bytes) - start..end.min((block + 1) * block_bytes) - start].fill(0);
+            }
+        }
+    }
+
     /// The device's address of a committed block, if it is in one piece.
     fn block_address(&self, block: Extent) -> Option<u64> {
         let (slab, part) = self.parts(block).next().filter(|(_, part)| part.strips == 1 && part.len == block.len)?;
@@ -286,13 +300,15 @@ impl Memory for Paged {
     }
 
     fn read(&self, extent: Extent, out: &mut [u8]) -> PagerResult<()> {
-        Ok(self.each_part(extent, |lane, slab, part, bytes| match slab {
+        self.each_part(extent, |lane, slab, part, bytes| match slab {
             Some(slab) => slab.read(&lane.queue, part, &mut out[bytes]),
             None => {
                 out[bytes].fill(0);
                 Ok(())
             }
-        })?)
+        })?;
+        self.blank_absent_blocks(extent, out);
+        Ok(())
     }
 
     fn write(&self, extent: Extent, data: &[u8]) -> PagerResult<()> {

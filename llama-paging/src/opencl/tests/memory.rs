@@ -24,7 +24,7 @@ fn read(memory: &dyn Memory, extent: Extent) -> Vec<u8> {
 
 #[test]
 fn blocks_come_and_go_in_any_order_and_cost_what_was_said() {
-    const BLOCK: usize = 3 << 10;
+    const BLOCK: usize = 1 << 10;
     const BLOCKS: usize = 40;
     for device in both() {
         let memory = memory(device, BLOCK * BLOCKS, SpanKind::Blocks { block_bytes: BLOCK });
@@ -35,7 +35,8 @@ fn blocks_come_and_go_in_any_order_and_cost_what_was_said() {
             let (bytes, before) = (&mut model[block * BLOCK..][..BLOCK], memory.resident_bytes());
             present[block] ^= true;
             if !present[block] {
-                memory.release(&[extent(block)], Release::Evicted);
+                memory.release(&[extent(block)], Release::Emptied);
+                bytes.fill(0);
                 continue;
             }
             let cost = memory.commit_cost(&[extent(block)]);
@@ -45,9 +46,8 @@ fn blocks_come_and_go_in_any_order_and_cost_what_was_said() {
             bytes[100..300].fill(round);
             memory.write(Extent::contiguous(block * BLOCK + 100, 200), &bytes[100..300]).unwrap();
         }
-        let all = read(&*memory, Extent::contiguous(0, model.len()));
+        assert!(read(&*memory, Extent::contiguous(50, model.len() - 99)) == model[50..model.len() - 49]);
         for block in (0..BLOCKS).filter(|&block| present[block]) {
-            assert_eq!(all[block * BLOCK..][..BLOCK], model[block * BLOCK..][..BLOCK]);
             assert_eq!(memory.host_address(block * BLOCK).is_some(), device.gpu().shares_memory);
             memory.release(&[extent(block)], Release::Emptied);
         }
