@@ -1,0 +1,157 @@
+//! Measures the OpenCL device with nothing evicted. `cuda/` measures llama.cpp's CUDA back end in the same way.
+
+use std::num::NonZeroU32;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use clap::{Parser, ValueEnum};
+use llama_paging::context::LlamaContext;
+use llama_paging::context::params::LlamaContextParams;
+use llama_paging::llama_backend::LlamaBackend;
+use llama_paging::llama_batch::LlamaBatch;
+use llama_paging::model::LlamaModel;
+use llama_paging::model::params::LlamaModelParams;
+use llama_paging::opencl::{self, Device, Options};
+use llama_paging::token::LlamaToken;
+//PAGER use llama_paging::{Pager, PagerConfig};
+use llama_paging_models::{Shape, Spec, Weights};
+
+/// Tokens that are timed one by one.
+const STEPS: usize = 64;
+/// Tokens whose kernels are timed.
+const PROFILED: u32 = 16;
+/// Cells beyond the prompt.
+const ROOM: usize = 256;
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Model {
+    /// Qwen3-0.6B's shape, F16.
+    Qwen3,
+    /// Qwen3-0.6B's shape, Q4_K_M.
+    Qwen3Q4km,
+    /// EXAONE 4.0 1.2B's shape, F16.
+    Exaone4,
+}
+
+/// Measures prefill, decode and attention's bandwidth on an OpenCL device, with contiguous and with paged KV.
+#[derive(Parser)]
+struct Args {
+    /// Where seeded models are generated and kept.
+    folder: PathBuf,
+    /// The shape and the weights.
+    #[arg(long, value_enum, default_value = "qwen3")]
+    model: Model,
+    /// Prompt lengths. With none, the model is only generated, and its path printed.
+    #[arg(long, value_delimiter = ',')]
+    context: Vec<usize>,
+    /// Uses no vendor's fast path.
+    #[arg(long)]
+    portable: bool,
+    /// Also prints the time of each kernel.
+    #[arg(long)]
+    kernels: bool,
+}
+
+fn main() -> Result<()> {
+    let args = Args::parse();
+    let spec = match args.model {
+        Model::Qwen3 => Spec::qwen3_0_6b(),
+        Model::Qwen3Q4km => Spec::qwen3_0_6b().with_weights(Weights::Q4_K_M),
+        Model::Exaone4 => Spec::exaone4_1_2b(),
+    };
+    let path = spec.write(&args.folder)?;
+    println!("{}", path.display());
+    if args.context.is_empty() {
+        return Ok(());
+    }
+    let mut backend = LlamaBackend::init()?;
+    backend.void_logs();
+    let device = opencl::enable_with(&Options::new().with_portable_kernels(args.portable))?;
+    println!("device: {}", device.name());
+    let run = Run { backend, device, shape: spec.shape, args: &args };
+    run.measure(&path, "contiguous")?;
+    //PAGER let _pager = Pager::new(PagerConfig::new(&args.folder))?;
+    //PAGER run.measure(&path, "paged")?;
+    Ok(())
+}
+
+struct Run<'a> {
+    backend: LlamaBackend,
+    device: Device,
+    shape: Shape,
+    args: &'a Args,
+}
+
+impl Run<'_> {
+    fn measure(&self, path: &Path, layout: &str) -> Result<()> {
+        let params = self.device.model_params(LlamaModelParams::default());
+        let model = LlamaModel::load_from_file(&self.backend, path, &params)?;
+        for &prompt in &self.args.context {
+            let params = LlamaContextParams::default().with_n_ctx(NonZeroU32::new((prompt + ROOM) as u32));
+            let context = &mut model.new_context(&self.backend, params)?;
+            // Compiles the kernels of a prefill.
+            self.decode(context, prompt.min(1024))?;
+            context.clear_kv_cache();
+
+            let prefill = prompt as f64 / self.decode(context, prompt)?.as_secs_f64();
+            let question = self.median(context, 8, 5)?;
+            let step = self.median(context, 1, STEPS)?;
+            let attention = self.profile(context, 1, PROFILED)?;
+            let Shape { layers, kv_heads, head_size, .. } = self.shape;
+            let bytes = 2 * size_of::<u16>() * layers * kv_heads * head_size * prompt;
+            println!(
+                "{layout:10} context {prompt:6}  prefill {prefill:6.0} tokens/s  question {:6.2} ms  decode {:6.1} tokens/s  \
+                 attention {:.3} ms, {:.0} GB/s",
+                question.as_secs_f64() * 1e3,
+                1.0 / step.as_secs_f64(),
+                attention.as_secs_f64() * 1e3,
+                bytes as f64 / attention.as_secs_f64() / 1e9,
+            );
+            if self.args.kernels && prompt >= 512 {
+                context.clear_kv_cache_seq(Some(0), Some(prompt as u32 - 512), None)?;
+                self.profile(context, 512, 1)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Appends `count` tokens, up to the last one's logits.
+    fn decode(&self, context: &mut LlamaContext, count: usize) -> Result<Duration> {
+        let (start, first) = (Instant::now(), context.kv_cache_seq_pos_max(0) + 1);
+        let positions: Vec<_> = (first..first + count as i32).collect();
+        for chunk in positions.chunks(context.n_batch() as usize) {
+            let mut batch = LlamaBatch::new(chunk.len(), 1);
+            for position in chunk {
+                batch.add(LlamaToken(5 + position * 31 % 500), *position, &[0], Some(position) == chunk.last())?;
+            }
+            context.decode(&mut batch).with_context(|| format!("the device says: {:?}", self.device.take_error()))?;
+            std::hint::black_box(context.get_logits_ith(batch.n_tokens() - 1));
+        }
+        Ok(start.elapsed())
+    }
+
+    fn median(&self, context: &mut LlamaContext, count: usize, repeats: usize) -> Result<Duration> {
+        let mut times = (0..repeats).map(|_| self.decode(context, count)).collect::<Result<Vec<_>>>()?;
+        times.sort();
+        Ok(times[repeats / 2])
+    }
+
+    /// The mean time that the kernels of attention take in a decode of `count` tokens.
+    fn profile(&self, context: &mut LlamaContext, count: usize, repeats: u32) -> Result<Duration> {
+        let mut outcome = Ok(());
+        let kernels =
+            self.device.profile(|| outcome = (0..repeats).try_for_each(|_| self.decode(context, count).map(drop)));
+        outcome?;
+        for kernel in kernels.iter().filter(|_| self.args.kernels) {
+            let (launches, time) = (kernel.launches / u64::from(repeats), kernel.time / repeats);
+            println!(
+                "    batch of {count:3}: {:16} {launches:4} launches {:9.3} ms",
+                kernel.name,
+                time.as_secs_f64() * 1e3
+            );
+        }
+        let attention = kernels.iter().filter(|kernel| kernel.name.starts_with("attention"));
+        Ok(attention.map(|kernel| kernel.time).sum::<Duration>() / repeats)
+    }
+}

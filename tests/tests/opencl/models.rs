@@ -1,0 +1,110 @@
+//! Each family and weight type against the CPU, with no pager.
+
+use std::ffi::{CStr, c_char, c_void};
+
+use llama_cpp_sys_2::{LLAMA_FLASH_ATTN_TYPE_DISABLED, ggml_log_level, llama_log_get, llama_log_set};
+use llama_paging::context::params::{KvCacheType, LlamaContextParams};
+use llama_paging::llama_batch::LlamaBatch;
+use llama_paging::model::LlamaModel;
+use llama_paging::model::params::LlamaModelParams;
+use llama_paging::opencl::OpenClError;
+use llama_paging_models::{Family, Shape, Spec, Weights};
+use llama_paging_tests::*;
+
+use crate::{assert_close, device, load_on};
+
+/// The logits of a prefill, a question and one token. The tokens are fixed, so that a near tie cannot part two runs.
+fn logits(model: &LlamaModel, params: LlamaContextParams) -> Vec<f32> {
+    let mut context = context(model, params);
+    [270, 8, 1].into_iter().flat_map(|count| decode(&mut context, &tokens(count as u64, count))).collect()
+}
+
+fn compare(spec: Spec, params: &LlamaContextParams, share: f32) {
+    let on_device = logits(&load_on(device(), model_path(spec)), params.clone());
+    assert_close(&logits(&load(spec), params.clone()), &on_device, share, spec.name());
+}
+
+/// llama.cpp's line about the graph of a new context, which says into how many parts the devices divide it.
+fn graph_summary(model: &LlamaModel) -> String {
+    unsafe extern "C" fn collect(_: ggml_log_level, text: *const c_char, log: *mut c_void) {
+        // SAFETY: llama.cpp passes a string, and the pointer from below.
+        unsafe { (*log.cast::<String>()).push_str(&CStr::from_ptr(text).to_string_lossy()) };
+    }
+    let (mut log, mut callback, mut data) = (String::new(), None, std::ptr::null_mut());
+    // SAFETY: the caller's turn keeps other threads from logging, and the old callback is back before `log` is read.
+    unsafe {
+        llama_log_get(&raw mut callback, &raw mut data);
+        llama_log_set(Some(collect), (&raw mut log).cast());
+        drop(model.new_context(backend(), context_params(256)));
+        llama_log_set(callback, data);
+    }
+    log.lines().find(|line| line.contains("splits = ")).expect("llama.cpp describes its graph").to_owned()
+}
+
+#[test]
+fn dense_families_agree_with_the_cpu() {
+    let _turn = turn();
+    for family in [Family::Llama, Family::Qwen2, Family::Qwen3, Family::Exaone4, Family::Gemma3] {
+        compare(Spec::tiny(family), &context_params(512), 0.01);
+    }
+}
+
+#[test]
+fn dense_families_run_every_layer_on_the_device() {
+    let _turn = turn();
+    for family in [Family::Llama, Family::Qwen2, Family::Qwen3, Family::Exaone4, Family::Gemma3] {
+        let model = load_on(device(), model_path(Spec::tiny(family)));
+        let mut context = context(&model, context_params(256));
+        let kernels = device().profile(|| drop(decode(&mut context, &tokens(0, 1))));
+        let attention = kernels.iter().find(|kernel| matches!(kernel.name, "attention" | "attention_mma"));
+        assert_eq!(attention.map(|kernel| kernel.launches), Some(Shape::TINY.layers as u64), "{family:?}: {kernels:?}");
+        // The other part is the CPU looking the tokens up.
+        let summary = graph_summary(&model);
+        assert!(summary.contains("splits = 2,"), "{family:?}: {summary}");
+    }
+}
+
+#[test]
+fn quantised_weights_agree_with_the_cpu() {
+    let _turn = turn();
+    // The CPU rounds activations to eight bits for these, and the device does not.
+    for weights in [Weights::Q8_0, Weights::Q4_0, Weights::Q5_0, Weights::Q5_K, Weights::Q4_K_M] {
+        compare(Spec::tiny(Family::Qwen3).with_weights(weights), &context_params(512), 0.08);
+    }
+}
+
+#[test]
+fn operations_without_a_kernel_go_to_the_cpu() {
+    let _turn = turn();
+    for family in [Family::Qwen3Moe, Family::Lfm2, Family::DeepSeek2] {
+        compare(Spec::tiny(family), &context_params(512), 0.05);
+    }
+}
+
+#[test]
+fn attention_works_with_flash_attention_off() {
+    let _turn = turn();
+    let params = context_params(512).with_flash_attention_policy(LLAMA_FLASH_ATTN_TYPE_DISABLED);
+    compare(Spec::tiny(Family::Llama), &params, 0.01);
+}
+
+#[test]
+fn a_cache_type_without_kernels_is_an_error() {
+    let _turn = turn();
+    let model = load_on(device(), model_path(Spec::tiny(Family::Llama)));
+    let mut context = context(&model, context_params(256).with_type_k(KvCacheType::Q5_1));
+    assert!(context.decode(&mut LlamaBatch::get_one(&tokens(0, 2)).unwrap()).is_err());
+    let error = device().take_error();
+    assert!(matches!(&error, Some(OpenClError::Unsupported(what)) if what.contains("must be F16")), "{error:?}");
+}
+
+#[test]
+fn a_model_that_does_not_ask_for_the_device_stays_on_the_cpu() {
+    let _turn = turn();
+    let (device, spec) = (device(), Spec::tiny(Family::Llama));
+    let (before, mut by_default) = (device.allocated_bytes(), Vec::new());
+    let model = load_with(model_path(spec), &LlamaModelParams::default());
+    assert_eq!(device.profile(|| by_default = logits(&model, context_params(512))), []);
+    assert_eq!(device.allocated_bytes(), before);
+    assert_identical(&logits(&load(spec), context_params(512)), &by_default, "default parameters");
+}

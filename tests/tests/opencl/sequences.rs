@@ -1,0 +1,45 @@
+//! Context shift, sequence copy and saved state on the device.
+
+use llama_paging::model::LlamaModel;
+use llama_paging_models::{Family, Spec};
+use llama_paging_tests::*;
+
+use crate::{assert_close, both_kinds, load_on};
+
+/// Uses everything that touches the cache outside a decode, calling `between` before each. Returns all logits.
+pub fn rearrange(model: &LlamaModel, unified: bool, mut between: impl FnMut()) -> Vec<f32> {
+    let params = context_params(1024).with_n_seq_max(2).with_kv_unified(unified);
+    let mut context = context(model, params.clone());
+    let mut all = decode(&mut context, &tokens(1, 300));
+
+    between();
+    context.copy_kv_cache_seq(0, 1, None, None).unwrap();
+    all.extend(decode_seq(&mut context, 1, &tokens(2, 5)));
+    context.clear_kv_cache_seq(Some(0), None, None).unwrap();
+
+    between();
+    context.clear_kv_cache_seq(Some(1), Some(4), Some(100)).unwrap();
+    context.kv_cache_seq_add(1, Some(100), None, -96).unwrap();
+    all.extend(decode_seq(&mut context, 1, &tokens(3, 3)));
+
+    between();
+    let folder = scratch();
+    let file = folder.path().join("state");
+    context.state_save_file(&file, &[]).unwrap();
+    let mut loaded = llama_paging_tests::context(model, params);
+    loaded.state_load_file(&file, 1).unwrap();
+
+    between();
+    all.extend(decode_seq(&mut loaded, 1, &tokens(4, 2)));
+    all
+}
+
+#[test]
+fn shift_copy_and_state_agree_with_the_cpu() {
+    let _turn = turn();
+    let spec = Spec::tiny(Family::Qwen3);
+    for (device, unified) in both_kinds().into_iter().zip([false, true]) {
+        let on_device = rearrange(&load_on(device, model_path(spec)), unified, || ());
+        assert_close(&rearrange(&load(spec), unified, || ()), &on_device, 0.01, format_args!("unified: {unified}"));
+    }
+}
