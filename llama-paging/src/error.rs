@@ -1,7 +1,8 @@
 //! The errors of this crate.
 
 use std::io;
-use std::path::PathBuf;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 /// Why the pager could not do what was asked.
@@ -29,6 +30,76 @@ pub enum PagerError {
     /// A compute device failed.
     #[error("the device failed: {0}")]
     Device(String),
+    /// One pager serves the whole process, and there is one already.
+    #[error("another Pager is alive in this process: clone it, or drop it first")]
+    AlreadyExists,
+    /// The linker took llama.cpp's own version of a file that the pager has to patch.
+    #[error("the stock {0} was linked in place of the patched one: link a static library with --whole-archive")]
+    PatchMissing(String),
+    /// The budget cannot hold what one step of the forward pass needs.
+    #[error("a budget of {budget} bytes is too small: the least that works is {least} bytes")]
+    BudgetTooSmall {
+        /// The budget asked for.
+        budget: u64,
+        /// The least that works for this model, batch and length of context.
+        least: u64,
+    },
+    /// The model file no longer holds the weights that were loaded from it.
+    #[error("{} has changed or been damaged since the model was loaded", path.display())]
+    ModelChanged {
+        /// The file.
+        path: PathBuf,
+    },
+    /// Stored data did not come back as it was written.
+    #[error("{} is damaged: {what}", path.display())]
+    Damaged {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        what: String,
+    },
+    /// A write would take the store past its quota.
+    #[error("the store would grow to {needed} bytes, past its quota of {quota}")]
+    QuotaExceeded {
+        /// The quota.
+        quota: u64,
+        /// The size that the store would have had.
+        needed: u64,
+    },
+    /// An earlier failure stopped a change to a context's cache half-way.
+    #[error("an earlier failure left this context's cache half updated: clear it before using it again")]
+    CacheUnusable,
+    /// Memory that the pager has no way to give back.
+    #[error("{bytes} bytes cannot be paged: {reason}")]
+    NotPageable {
+        /// How much.
+        bytes: u64,
+        /// Why not.
+        reason: String,
+    },
+    /// A bug in this crate, caught before it reached llama.cpp.
+    #[error("internal error: {0}")]
+    Internal(String),
+}
+
+impl PagerError {
+    /// For `map_err` on an I/O result.
+    pub(crate) fn io(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self::Io { action, path: path.to_owned(), cause: Arc::new(cause) }
+    }
+
+    /// The failure of the system call that has just been made.
+    pub(crate) fn out_of_memory(bytes: usize) -> Self {
+        Self::OutOfMemory { bytes: bytes as u64, cause: io::Error::last_os_error().to_string() }
+    }
+}
+
+/// Runs `work`, and turns a panic into an error.
+pub(crate) fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let message = panic.downcast_ref::<&str>().copied().or(panic.downcast_ref::<String>().map(String::as_str));
+        Err(PagerError::Internal(message.unwrap_or("a panic").to_owned()))
+    })
 }
 
 pub(crate) type Result<T, E = PagerError> = std::result::Result<T, E>;

@@ -1,13 +1,29 @@
-//! `llama-cpp-2`, plus a pager that gives weights and KV cache back to the system.
+//! All of [`llama-cpp-2`](llama_cpp_2), plus a [`Pager`] that gives any share of a model's weights
+//! and KV cache back to the system, and restores them while the next decode is already running.
+//!
+//! Make a [`Pager`] before loading a model, and use `llama-cpp-2`'s own types as ever. By default,
+//! logits after any eviction are bit-identical to those without it.
 
 pub use llama_cpp_2::*;
 
 mod attention;
 pub mod codec;
+mod config;
 mod error;
+pub mod fs;
+mod hooks;
 mod memory;
 pub mod opencl;
+mod pager;
 pub mod planner;
 pub mod pressure;
+mod residency;
+mod restore;
+mod stats;
+mod store;
 
+pub use config::{KvCodec, PagerConfig};
 pub use error::PagerError;
+pub use pager::Pager;
+pub use planner::Tier;
+pub use stats::{Activity, EvictReport, Layer, LayerMap, Stats, TimelineSpan, Unpaged};

@@ -1,5 +1,10 @@
 //! Memory that can be given back and refilled without moving: the pager's view of a host or a device.
 
+mod buffer;
+mod host;
+mod pages;
+mod scratch;
+
 use std::ops::{DerefMut, Range};
 use std::sync::{Arc, PoisonError, RwLock};
 
@@ -7,6 +12,14 @@ use llama_cpp_sys_2::{ggml_backend_buffer_t, ggml_backend_buffer_type_t};
 
 use crate::codec::{BlockShape, Format};
 use crate::error::Result;
+
+pub(crate) use buffer::Buffer;
+pub(crate) use host::{Contents, HostMemory, merged};
+pub(crate) use pages::trim_allocator;
+pub(crate) use scratch::HostScratch;
+
+/// The size of a huge page, which is also how much one restore job takes on.
+pub(crate) const FRAME: usize = 2 << 20;
 
 /// Bytes of a buffer: `strips` runs of `len` bytes, `stride` apart. Only a block of transposed
 /// values has more than one strip. Data for an extent is passed with its strips packed together.
@@ -131,6 +144,9 @@ pub(crate) trait Memory: Send + Sync {
 /// A compute buffer, whose contents matter only during a decode. It takes memory again by itself.
 pub(crate) trait Scratch: Send + Sync {
     fn resident_bytes(&self) -> u64;
+
+    /// Notes that a graph is about to use these addresses.
+    fn touch(&self, _addresses: Range<usize>) {}
 
     /// Called only while the buffer's context is outside `decode` and `encode`.
     fn release(&self);

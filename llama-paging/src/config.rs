@@ -1,0 +1,129 @@
+//! The pager's settings.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::codec::Format;
+use crate::fs::{FileSystem, Os};
+
+/// How evicted KV blocks are held.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum KvCodec {
+    /// Bit for bit. Blocks are compressed without loss where that shortens the return.
+    #[default]
+    Exact,
+    /// Full blocks of an F16 cache take eight bits a value. Logits change slightly.
+    Q8,
+    /// Full blocks of an F16 cache take four bits a value, but for the first and the latest.
+    Q4,
+}
+
+impl KvCodec {
+    pub(crate) fn lossy_format(self) -> Option<Format> {
+        match self {
+            Self::Exact => None,
+            Self::Q8 => Some(Format::Q8),
+            Self::Q4 => Some(Format::Q4),
+        }
+    }
+}
+
+/// Settings for [`Pager::new`](crate::Pager::new). The defaults never change an answer.
+///
+/// ```
+/// use llama_paging::{KvCodec, PagerConfig};
+///
+/// let config = PagerConfig::new("cache").with_budget(512 << 20).with_kv_codec(KvCodec::Q8);
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct PagerConfig {
+    pub(crate) cache_dir: PathBuf,
+    pub(crate) budget: Option<u64>,
+    pub(crate) disk_quota: Option<u64>,
+    pub(crate) kv_codec: KvCodec,
+    pub(crate) write_behind: bool,
+    pub(crate) block_attention: bool,
+    pub(crate) overlap: bool,
+    pub(crate) compression: bool,
+    pub(crate) trap: bool,
+    pub(crate) file_system: Arc<dyn FileSystem>,
+}
+
+impl PagerConfig {
+    /// Evicted KV goes to a file with no name in `cache_dir`, which is created if it is missing.
+    /// Choose a folder on flash: on tmpfs the file is itself held in RAM.
+    pub fn new(cache_dir: impl AsRef<Path>) -> Self {
+        Self {
+            cache_dir: cache_dir.as_ref().to_owned(),
+            budget: None,
+            disk_quota: None,
+            kv_codec: KvCodec::Exact,
+            write_behind: true,
+            block_attention: false,
+            overlap: true,
+            compression: true,
+            trap: false,
+            file_system: Arc::new(Os),
+        }
+    }
+
+    /// Bounds resident bytes from loading on. See [`Pager::set_budget`](crate::Pager::set_budget).
+    pub fn with_budget(self, bytes: u64) -> Self {
+        Self { budget: Some(bytes), ..self }
+    }
+
+    /// Bounds the KV that is held on flash. What does not fit stays in RAM, and a save fails.
+    pub fn with_disk_quota(self, bytes: u64) -> Self {
+        Self { disk_quota: Some(bytes), ..self }
+    }
+
+    /// Chooses how evicted KV is held. The default is [`KvCodec::Exact`].
+    pub fn with_kv_codec(self, kv_codec: KvCodec) -> Self {
+        Self { kv_codec, ..self }
+    }
+
+    /// Whether full KV blocks are written to flash in idle time, so that eviction seldom waits for
+    /// a write. On by default. Off, flash is written only when memory has to be given back.
+    pub fn with_write_behind(self, write_behind: bool) -> Self {
+        Self { write_behind, ..self }
+    }
+
+    /// Whether flash attention on the CPU uses this crate's block-wise kernel, which is much faster
+    /// for a short question over a long context. Off by default, since it rounds differently from stock.
+    pub fn with_block_attention(self, block_attention: bool) -> Self {
+        Self { block_attention, ..self }
+    }
+
+    /// Whether a decode computes while it restores. On by default. Off, it restores first.
+    pub fn with_overlap(self, overlap: bool) -> Self {
+        Self { overlap, ..self }
+    }
+
+    /// Whether evicted KV may be kept compressed in RAM, and exact KV compressed on flash. On by default.
+    pub fn with_compressed_tier(self, compression: bool) -> Self {
+        Self { compression, ..self }
+    }
+
+    /// Makes any touch of evicted host memory a segmentation fault, where it would read zeros. For tests.
+    pub fn with_trap(self, trap: bool) -> Self {
+        Self { trap, ..self }
+    }
+
+    /// Sends all file I/O through `file_system`.
+    pub fn with_file_system(self, file_system: Arc<dyn FileSystem>) -> Self {
+        Self { file_system, ..self }
+    }
+}
+
+impl fmt::Debug for PagerConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PagerConfig")
+            .field("cache_dir", &self.cache_dir)
+            .field("budget", &self.budget)
+            .field("kv_codec", &self.kv_codec)
+            .finish_non_exhaustive()
+    }
+}

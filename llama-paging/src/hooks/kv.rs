@@ -1,0 +1,142 @@
+//! Lays out a KV cache as blocks. Tensors keep stock's layout, and each starts a huge page.
+
+use std::ops::Range;
+
+use llama_cpp_sys_2::{self as ggml, ggml_backend_buffer_t, ggml_backend_buffer_type_t};
+use llama_paging_sys::llama_paging_kv;
+
+use super::buffers::{NewBuffer, Target};
+use super::tensor::Tensor;
+use crate::codec::{BLOCK_TOKENS, BlockShape, Role};
+use crate::error::Result;
+use crate::memory::{Contents, Extent, FRAME, Span, SpanKind};
+use crate::residency::{Engine, Kind, KvBlock, Part, Region};
+use crate::stats::Layer;
+
+/// One layer's keys or values. Each stream is `strips` runs of all its cells, one run after another:
+/// a single run of whole rows, or if it is transposed a run for each channel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct KvTensor {
+    pub offset: usize,
+    pub first_unit: usize,
+    pub streams: usize,
+    pub strips: usize,
+    /// The bytes of one run.
+    pub period: usize,
+    /// The bytes of one cell in a run.
+    pub cell_bytes: usize,
+}
+
+impl KvTensor {
+    pub fn blocks_per_stream(&self) -> usize {
+        self.period / self.block_len()
+    }
+
+    fn block_len(&self) -> usize {
+        self.cell_bytes * BLOCK_TOKENS
+    }
+
+    pub fn stream_bytes(&self) -> usize {
+        self.strips * self.period
+    }
+
+    /// The unit that holds a byte, counting from the tensor's first.
+    pub fn position_of(&self, offset: usize) -> usize {
+        let within = offset - self.offset;
+        within / self.stream_bytes() * self.blocks_per_stream() + within % self.period / self.block_len()
+    }
+
+    /// The units under `bytes`, of which only the first `reach` in each run are touched.
+    pub fn units(&self, bytes: &Range<usize>, reach: usize) -> Vec<Range<usize>> {
+        let (start, last) = (bytes.start - self.offset, bytes.end - 1 - self.offset);
+        let blocks = match start % self.period {
+            at if at + reach <= self.period => at / self.block_len()..(at + reach).div_ceil(self.block_len()),
+            _ => 0..self.blocks_per_stream(),
+        };
+        let firsts = (start / self.stream_bytes()..=last / self.stream_bytes())
+            .map(|stream| self.first_unit + stream * self.blocks_per_stream());
+        firsts.map(|first| first + blocks.start..first + blocks.end).collect()
+    }
+
+    fn extent(&self, position: usize) -> Extent {
+        let (stream, block) = (position / self.blocks_per_stream(), position % self.blocks_per_stream());
+        let offset = self.offset + stream * self.stream_bytes() + block * self.block_len();
+        match self.strips {
+            1 => Extent::contiguous(offset, self.block_len()),
+            strips => Extent { offset, len: self.block_len(), strips, stride: self.period },
+        }
+    }
+
+    fn span(&self) -> Span {
+        let kind =
+            if self.strips == 1 { SpanKind::Blocks { block_bytes: self.block_len() } } else { SpanKind::Tensors };
+        Span { range: self.offset..self.offset + self.streams * self.stream_bytes(), kind }
+    }
+}
+
+/// # Safety
+/// The tensors are valid, and not yet allocated.
+pub(super) unsafe fn allocate(
+    cache: usize,
+    buffer_type: ggml_backend_buffer_type_t,
+    described: &[llama_paging_kv],
+) -> Result<ggml_backend_buffer_t> {
+    // SAFETY: the caller's promise.
+    let tensors: Vec<_> = described.iter().map(|kv| unsafe { Tensor::new(kv.tensor) }).collect();
+    let in_blocks = tensors.iter().all(|tensor| tensor.bytes() > 0 && tensor.dimension(1).is_multiple_of(BLOCK_TOKENS));
+    let (Some(target), Some(settings), true) = (Target::of(buffer_type), Engine::global().settings(), in_blocks) else {
+        return Ok(std::ptr::null_mut());
+    };
+
+    let (mut layout, mut offset, mut first_unit) = (Vec::new(), 0, 0);
+    for (tensor, kv) in tensors.iter().zip(described) {
+        let (strips, cell_bytes) = if kv.transposed { (tensor.dimension(0), tensor.nb[0]) } else { (1, tensor.nb[1]) };
+        let period = cell_bytes * tensor.dimension(1);
+        let placed = KvTensor { offset, first_unit, streams: tensor.dimension(2), strips, period, cell_bytes };
+        offset = placed.span().range.end.next_multiple_of(FRAME);
+        first_unit += placed.streams * placed.blocks_per_stream();
+        layout.push(placed);
+    }
+    let spans: Vec<_> = layout.iter().map(KvTensor::span).collect();
+    let buffer = NewBuffer::new(&target, buffer_type, &spans, Contents::Kv, settings.config.trap)?;
+
+    let mut parts = Vec::new();
+    for ((&tensor, kv), placed) in tensors.iter().zip(described).zip(&layout) {
+        buffer.place(tensor, placed.offset)?;
+        let role = if kv.is_value { Role::Value } else { Role::Key };
+        let shape = BlockShape { role, channels: tensor.dimension(0), transposed: kv.transposed };
+        parts.extend((0..placed.streams * placed.blocks_per_stream()).map(|position| {
+            let (extent, first_of_stream) =
+                (placed.extent(position), position.is_multiple_of(placed.blocks_per_stream()));
+            let block = KvBlock { shape, is_f16: tensor.type_ == ggml::GGML_TYPE_F16, position, first_of_stream };
+            // Blocks of transposed values share their pages, so they leave together.
+            let allocation = buffer.memory.allocation_of(if kv.transposed { placed.offset } else { extent.offset });
+            Part { extent, layer: Layer::Block(kv.layer), kind: Kind::Kv(block), allocation }
+        }));
+    }
+    // Attention needs a layer's keys and values at once.
+    let layers = parts.chunk_by(|a, b| a.layer == b.layer);
+    let steps: Vec<_> =
+        layers.scan(0, |start, layer| Some(std::mem::replace(start, *start + layer.len())..*start)).collect();
+    let region = Region::new(buffer.memory.clone(), parts, Vec::new(), &steps);
+    Ok(buffer.register(cache, region, layout))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_view_of_some_cells_needs_only_their_blocks_in_each_stream() {
+        let rows = KvTensor { offset: 4096, first_unit: 10, streams: 3, strips: 1, period: 1024 * 64, cell_bytes: 64 };
+        let two_streams = 4096 + rows.period..4096 + 2 * rows.period + 512 * 64;
+        assert_eq!(rows.units(&two_streams, 512 * 64), [14..16, 18..20]);
+        assert_eq!(rows.units(&two_streams, two_streams.len()), [14..18, 18..22]);
+
+        let transposed = KvTensor { strips: 32, period: 1024 * 2, cell_bytes: 2, ..rows };
+        let channel_5_of_stream_1 = 4096 + (32 + 5) * transposed.period;
+        let cells_300_to_600 = channel_5_of_stream_1 + 600..channel_5_of_stream_1 + 1200;
+        assert_eq!(transposed.units(&cells_300_to_600, 600), vec![15..17]);
+        assert_eq!(transposed.position_of(cells_300_to_600.start), 5);
+    }
+}

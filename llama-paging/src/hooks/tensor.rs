@@ -1,0 +1,105 @@
+//! A safe view of a ggml tensor, for the length of a hook.
+
+use std::ffi::CStr;
+use std::ops::Deref;
+
+use llama_cpp_sys_2 as ggml;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Tensor(*const ggml::ggml_tensor);
+
+impl Deref for Tensor {
+    type Target = ggml::ggml_tensor;
+
+    fn deref(&self) -> &Self::Target {
+        // SAFETY: `new`'s promise.
+        unsafe { &*self.0 }
+    }
+}
+
+impl Tensor {
+    /// # Safety
+    /// The tensor, its sources and their buffers stay valid for as long as this value is used.
+    pub unsafe fn new(tensor: *const ggml::ggml_tensor) -> Self {
+        Self(tensor)
+    }
+
+    pub fn as_ptr(self) -> *mut ggml::ggml_tensor {
+        self.0.cast_mut()
+    }
+
+    fn linked(tensor: *const ggml::ggml_tensor) -> Option<Self> {
+        (!tensor.is_null()).then_some(Self(tensor))
+    }
+
+    pub fn source(self, index: usize) -> Option<Self> {
+        Self::linked(self.src[index])
+    }
+
+    /// The tensor that owns the memory.
+    pub fn root(self) -> Self {
+        Self::linked(self.view_src).unwrap_or(self)
+    }
+
+    pub fn name(&self) -> std::borrow::Cow<'_, str> {
+        // SAFETY: ggml always terminates the name.
+        unsafe { CStr::from_ptr(self.name.as_ptr()) }.to_string_lossy()
+    }
+
+    pub fn has_flag(self, flag: ggml::ggml_tensor_flag) -> bool {
+        self.flags & flag as i32 != 0
+    }
+
+    pub fn dimension(self, index: usize) -> usize {
+        self.ne[index] as usize
+    }
+
+    pub fn bytes(self) -> usize {
+        // SAFETY: the tensor is valid.
+        unsafe { ggml::ggml_nbytes(self.0) }
+    }
+
+    /// The bytes from the first element to the last, counting only dimensions whose stride is below `limit`.
+    pub fn reach_below(self, limit: usize) -> usize {
+        // SAFETY: the type is a valid tensor's.
+        let (size, block) = unsafe { (ggml::ggml_type_size(self.type_), ggml::ggml_blck_size(self.type_) as usize) };
+        let count = |index| self.dimension(index) / if index == 0 { block } else { 1 };
+        let near = (0..4).filter(|&index| self.nb[index] < limit);
+        size + near.map(|index| count(index).saturating_sub(1) * self.nb[index]).sum::<usize>()
+    }
+
+    pub fn is_on_host(self) -> bool {
+        let buffer = self.root().buffer;
+        // SAFETY: the buffer is valid.
+        !buffer.is_null() && unsafe { ggml::ggml_backend_buffer_is_host(buffer) }
+    }
+
+    /// Copies out bytes through ggml, so from any back end.
+    pub fn read(self, offset: usize, out: &mut [u8]) {
+        // SAFETY: the tensor is allocated, `out` is as long as is said, and ggml checks the range.
+        unsafe { ggml::ggml_backend_tensor_get(self.0, out.as_mut_ptr().cast(), offset, out.len()) };
+    }
+
+    pub fn write(self, offset: usize, data: &[u8]) {
+        // SAFETY: as in `read`.
+        unsafe { ggml::ggml_backend_tensor_set(self.as_ptr(), data.as_ptr().cast(), offset, data.len()) };
+    }
+
+    /// The values of a tensor of 32-bit or 64-bit indices, without negative ones.
+    pub fn indices(self) -> Vec<usize> {
+        let mut bytes = vec![0; self.bytes()];
+        self.read(0, &mut bytes);
+        let mut indices = Vec::new();
+        for row in 0..self.dimension(1) * self.dimension(2) * self.dimension(3) {
+            let (above, i1) = (row / self.dimension(1), row % self.dimension(1));
+            let start =
+                i1 * self.nb[1] + above % self.dimension(2) * self.nb[2] + above / self.dimension(2) * self.nb[3];
+            let values = (0..self.dimension(0)).map(|i0| &bytes[start + i0 * self.nb[0]..]);
+            indices.extend(values.filter_map(|value| match self.type_ {
+                ggml::GGML_TYPE_I64 => usize::try_from(i64::from_ne_bytes(*value.first_chunk()?)).ok(),
+                _ => usize::try_from(i32::from_ne_bytes(*value.first_chunk()?)).ok(),
+            }));
+        }
+        indices
+    }
+}

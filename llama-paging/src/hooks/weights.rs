@@ -1,0 +1,233 @@
+//! Lays out a model's weights for restoring.
+//!
+//! Each layer starts a huge page, and is cut into units at huge pages. A tensor lies as far into a
+//! page as it does in its file, so direct I/O reads it straight into place.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use llama_cpp_sys_2::{self as ggml, ggml_backend_buffer_t, ggml_backend_buffer_type_t};
+use llama_paging_sys::{self as sys, llama_paging_weight};
+
+use super::buffers::{NewBuffer, Target};
+use super::tensor::Tensor;
+use crate::error::Result;
+use crate::fs::ALIGNMENT;
+use crate::memory::{Contents, Extent, FRAME, Fill, Span, SpanKind};
+use crate::residency::{Engine, Kind, Part, Region};
+use crate::restore::{ModelFile, Repack, Run, Workspace, fill_weights};
+use crate::stats::Layer;
+
+/// What ggml's kernels need.
+const TENSOR_ALIGNMENT: usize = 32;
+/// A unit of an embedding table. Flash takes as long to read less.
+const LOOKUP_UNIT: usize = 16 << 10;
+/// The units that one batch's rows can touch.
+const LOOKUP_STEP: usize = 1024;
+/// Every repacking interleaves a number of rows that divides this.
+const REPACK_ROWS: usize = 16;
+
+/// How a tensor is paged, in the order that they are laid out within a span.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Class {
+    Dense,
+    Experts,
+    Lookup,
+}
+
+struct Weight {
+    tensor: Tensor,
+    file: Arc<ModelFile>,
+    file_offset: u64,
+    class: Class,
+    range: Range<usize>,
+}
+
+/// The tensors of one span. Norms and biases have none: they stay resident, since a cut before
+/// one would part operations that the back end fuses.
+type Groups = BTreeMap<Option<(Layer, bool)>, Vec<Weight>>;
+
+/// # Safety
+/// The tensors are valid and not yet allocated, and the descriptors are open.
+pub(super) unsafe fn allocate(
+    model: usize,
+    buffer_type: ggml_backend_buffer_type_t,
+    described: &[llama_paging_weight],
+) -> Result<ggml_backend_buffer_t> {
+    let (Some(target), Some(settings)) = (Target::of(buffer_type), Engine::global().settings()) else {
+        return Ok(std::ptr::null_mut());
+    };
+    let (mut files, mut groups) = (BTreeMap::new(), Groups::new());
+    for weight in described {
+        // SAFETY: the caller's promise.
+        let (tensor, fd) = unsafe { (Tensor::new(weight.tensor), BorrowedFd::borrow_raw(weight.fd)) };
+        let file = match files.entry(weight.fd) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert(Arc::new(ModelFile::open(&*settings.config.file_system, fd)?)),
+        };
+        let class = class_of(tensor, weight.lookup_only, &target);
+        let is_vector = tensor.ne[1..] == [1; 3];
+        let group = (!is_vector).then(|| (layer_of(&tensor.name(), weight.lookup_only), class == Class::Lookup));
+        groups.entry(group).or_default().push(Weight {
+            tensor,
+            file: file.clone(),
+            file_offset: weight.offset,
+            class,
+            range: 0..0,
+        });
+    }
+
+    let spans = lay_out(&mut groups, matches!(target, Target::Repacked));
+    let buffer = NewBuffer::new(&target, buffer_type, &spans, Contents::Weights, settings.config.trap)?;
+    let (mut runs, mut parts, mut steps) = (Vec::new(), Vec::new(), Vec::new());
+    for ((group, weights), span) in groups.iter().zip(&spans) {
+        for weight in weights {
+            buffer.place(weight.tensor, weight.range.start)?;
+            add_run(&mut runs, weight, matches!(target, Target::Repacked).then(|| repacker(buffer.raw, weight.tensor)));
+        }
+        if let Some((layer, _)) = *group {
+            cut(weights, span.range.start, &mut steps, |range, kind| {
+                let allocation = buffer.memory.allocation_of(range.start);
+                parts.push(Part { extent: Extent::contiguous(range.start, range.len()), layer, kind, allocation });
+                parts.len()
+            });
+        } else {
+            buffer.memory.commit(&[Extent::contiguous(span.range.start, span.range.len())], Fill::Restore)?;
+            fill_weights(
+                &*buffer.memory,
+                &runs,
+                span.range.clone(),
+                &mut Workspace::default(),
+                &mut drop,
+                &mut |_| Ok(()),
+            )?;
+        }
+    }
+    let region = Region::new(buffer.memory.clone(), parts, runs, &steps);
+    Ok(buffer.register(model, region, Vec::new()))
+}
+
+fn class_of(tensor: Tensor, lookup_only: bool, target: &Target) -> Class {
+    match target {
+        // A device frees a whole span at a time.
+        Target::Device(_) => Class::Dense,
+        _ if lookup_only => Class::Lookup,
+        _ if tensor.dimension(2) > 1 && tensor.name().contains("exps.") => Class::Experts,
+        _ => Class::Dense,
+    }
+}
+
+fn layer_of(name: &str, lookup_only: bool) -> Layer {
+    let number = name.split_once("blk.").and_then(|(_, rest)| rest.split('.').next()?.parse().ok());
+    let is_input =
+        lookup_only || ["position_embd", "token_types", "per_layer"].iter().any(|start| name.starts_with(start));
+    number.map_or(if is_input { Layer::Input } else { Layer::Output }, Layer::Block)
+}
+
+/// Gives each weight its range, and returns each group's span.
+fn lay_out(groups: &mut Groups, repacked: bool) -> Vec<Span> {
+    let mut end = 0usize;
+    let spans = groups.iter_mut().map(|(group, weights)| {
+        weights.sort_by_key(|weight| (weight.class, Arc::as_ptr(&weight.file), weight.file_offset));
+        let start = end.next_multiple_of(FRAME);
+        end = start;
+        for weight in weights {
+            let in_page = weight.file_offset as usize % ALIGNMENT;
+            let offset = if group.is_some() && !repacked && in_page.is_multiple_of(TENSOR_ALIGNMENT) {
+                end + in_page.wrapping_sub(end) % ALIGNMENT
+            } else {
+                end.next_multiple_of(2 * TENSOR_ALIGNMENT)
+            };
+            end = offset + weight.tensor.bytes();
+            weight.range = offset..end;
+        }
+        Span { range: start..end, kind: SpanKind::Tensors }
+    });
+    spans.collect()
+}
+
+/// Tensors that are neighbours both in the file and in memory make one run, and so one read.
+fn add_run(runs: &mut Vec<Run>, weight: &Weight, repack: Option<Repack>) {
+    match runs.last_mut() {
+        Some(run)
+            if repack.is_none()
+                && Arc::ptr_eq(&run.file, &weight.file)
+                && weight.range.start - run.range.end < TENSOR_ALIGNMENT
+                && run.file_offset + (weight.range.start - run.range.start) as u64 == weight.file_offset =>
+        {
+            run.range.end = weight.range.end;
+        }
+        _ => runs.push(Run {
+            file: weight.file.clone(),
+            file_offset: weight.file_offset,
+            range: weight.range.clone(),
+            repack,
+        }),
+    }
+}
+
+/// Cuts a span into units, and notes the most that each tensor can need at once. `add` takes a
+/// unit, and returns how many there are now.
+fn cut(
+    weights: &[Weight],
+    mut start: usize,
+    steps: &mut Vec<Range<usize>>,
+    mut add: impl FnMut(Range<usize>, Kind) -> usize,
+) {
+    let mut units: Vec<(Range<usize>, usize)> = Vec::new();
+    let mut cut_until = |end: usize, every: usize, kind| {
+        while start < end {
+            let next = (start + 1).next_multiple_of(every).min(end);
+            units.push((start..next, add(start..next, kind) - 1));
+            start = next;
+        }
+    };
+    let dense = weights.iter().filter(|weight| weight.class == Class::Dense);
+    cut_until(dense.map(|weight| weight.range.end).max().unwrap_or(0), FRAME, Kind::Dense);
+    for Weight { tensor, class, range, .. } in weights {
+        match class {
+            Class::Dense => {}
+            Class::Lookup => cut_until(range.end, LOOKUP_UNIT, Kind::Lookup),
+            Class::Experts => {
+                // A small expert stays whole, to be read in one request.
+                let every = if tensor.nb[2] > FRAME { FRAME } else { usize::MAX };
+                (1..=tensor.dimension(2))
+                    .for_each(|count| cut_until(range.start + count * tensor.nb[2], every, Kind::Expert));
+            }
+        }
+    }
+    for weight in weights {
+        let first = units.partition_point(|unit| unit.0.end <= weight.range.start);
+        let count = units[first..].partition_point(|unit| unit.0.start < weight.range.end);
+        let count = if weight.class == Class::Lookup { count.min(LOOKUP_STEP) } else { count };
+        steps.extend(units.get(first).map(|unit| unit.1..unit.1 + count));
+    }
+}
+
+/// Has the CPU back end repack some of a tensor's rows, by showing it a tensor of just those.
+fn repacker(buffer: ggml_backend_buffer_t, tensor: Tensor) -> Repack {
+    struct Template(ggml_backend_buffer_t, ggml::ggml_tensor);
+    // SAFETY: repacking reads only the tensor's type, shape and `extra`, which is a static table.
+    unsafe impl Send for Template {}
+    // SAFETY: as above.
+    unsafe impl Sync for Template {}
+
+    // With no name, the patched back end does not log each piece.
+    let template = Template(buffer, ggml::ggml_tensor { name: [0; _], ..*tensor });
+    let apply = move |source: &[u8], out: &mut [u8]| {
+        let Template(buffer, mut piece) = *{ &template };
+        assert!(source.len() == out.len() && out.len().is_multiple_of(piece.nb[1]));
+        piece.ne = [piece.ne[0], (out.len() / piece.nb[1]) as i64, 1, 1];
+        (piece.nb[2], piece.nb[3], piece.data) = (out.len(), out.len(), out.as_mut_ptr().cast());
+        // SAFETY: the piece describes `out` exactly, and the buffer outlives every restore of it.
+        unsafe {
+            if let Some(set_tensor) = (*buffer.cast::<sys::ggml_backend_buffer>()).iface.set_tensor {
+                set_tensor(buffer, &mut piece, source.as_ptr().cast(), 0, source.len());
+            }
+        }
+    };
+    Repack { group_bytes: REPACK_ROWS * tensor.nb[1], apply: Box::new(apply) }
+}

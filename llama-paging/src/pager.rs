@@ -1,0 +1,175 @@
+//! The handle that an app holds.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::config::PagerConfig;
+use crate::error::{PagerError, Result};
+use crate::hooks;
+use crate::residency::{Engine, Settings};
+use crate::stats::{EvictReport, LayerMap, Stats, TimelineSpan, Unpaged};
+use crate::store::Store;
+
+/// Gives back the memory of models and contexts, and restores it while they compute.
+///
+/// Memory pressure hits a process, so one pager serves every model and context that is made while
+/// it is alive. Clones are the same pager, and any thread may use one at any time. Once the last
+/// clone is dropped nothing more is evicted, and what was is still restored when it is needed.
+///
+/// ```no_run
+/// use llama_paging::llama_backend::LlamaBackend;
+/// use llama_paging::model::{LlamaModel, params::LlamaModelParams};
+/// use llama_paging::{Pager, PagerConfig};
+///
+/// let pager = Pager::new(PagerConfig::new("cache"))?; // before loading
+/// let backend = LlamaBackend::init()?;
+/// let model = LlamaModel::load_from_file(&backend, "model.gguf", &LlamaModelParams::default())?;
+///
+/// let report = pager.evict_to(0)?; // the app goes to the background
+/// println!("gave back {} bytes", report.resident_before - report.resident_after);
+/// pager.prefetch(); // it is back; a decode would also restore by itself
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone)]
+pub struct Pager(Arc<Attachment>);
+
+struct Attachment(Arc<Engine>);
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        self.0.detach();
+    }
+}
+
+impl Pager {
+    /// Starts paging the models and contexts that are made from now on.
+    ///
+    /// Loading a model then returns at once, and its weights are read in the background.
+    ///
+    /// # Errors
+    ///
+    /// If another pager is alive, the cache folder cannot be written, or the program was linked
+    /// without the patched llama.cpp.
+    pub fn new(config: PagerConfig) -> Result<Self> {
+        hooks::install()?;
+        let (files, folder) = (&config.file_system, &config.cache_dir);
+        files.create_folder(folder).map_err(PagerError::io("create", folder))?;
+        let file = files.create_scratch(folder).map_err(PagerError::io("create a file in", folder))?;
+        if file.is_in_memory() {
+            tracing::warn!(folder = %folder.display(), "the cache folder is in RAM, so evicting KV to it frees nothing");
+        }
+        let store = Store::new(file, folder, config.disk_quota);
+        let engine = Engine::global().clone();
+        engine.attach(Settings { config, store })?;
+        Ok(Self(Arc::new(Attachment(engine))))
+    }
+
+    fn engine(&self) -> &Arc<Engine> {
+        &self.0.0
+    }
+
+    /// Gives memory back until at most `bytes` are resident, keeping what makes for the quickest return.
+    ///
+    /// Memory that needs no writing goes first. A running decode is waited for, to the end of a
+    /// layer for a long batch, and then restores what it still needs.
+    ///
+    /// # Errors
+    ///
+    /// Only for a bug in this crate. A full disk is in [`EvictReport::shortfall`], since the rest
+    /// of the memory is given back all the same.
+    pub fn evict_to(&self, bytes: u64) -> Result<EvictReport> {
+        self.engine().evict_to(bytes)
+    }
+
+    /// Starts restoring everything, as far as the budget allows, and returns at once.
+    pub fn prefetch(&self) {
+        self.engine().prefetch();
+    }
+
+    /// Like [`Pager::prefetch`], and waits for it to finish or be cancelled by an eviction.
+    ///
+    /// # Errors
+    ///
+    /// The first restore that failed. A later decode tries it again.
+    pub fn wait_until_restored(&self) -> Result<()> {
+        self.engine().wait_until_restored()
+    }
+
+    /// Writes all KV that has changed to flash now, so that the next eviction need not.
+    ///
+    /// # Errors
+    ///
+    /// If the store cannot be written. The KV stays in RAM.
+    pub fn flush(&self) -> Result<()> {
+        self.engine().flush()
+    }
+
+    /// Bounds resident bytes from now on, or lifts the bound, and evicts down to it.
+    ///
+    /// Below the working set, a fixed share of the layers stays and the rest stream from flash for
+    /// each token. Logits do not change.
+    ///
+    /// # Errors
+    ///
+    /// [`PagerError::BudgetTooSmall`] if it is below [`Pager::least_budget`]. The old budget stays.
+    pub fn set_budget(&self, bytes: Option<u64>) -> Result<EvictReport> {
+        self.engine().set_budget(bytes)
+    }
+
+    /// The budget in force.
+    #[must_use]
+    pub fn budget(&self) -> Option<u64> {
+        self.engine().budget()
+    }
+
+    /// The least budget that works: the largest tensor, or one layer's KV for a full context, with
+    /// the compute buffers of the largest batch so far. A decode that needs more fails, and names it.
+    #[must_use]
+    pub fn least_budget(&self) -> u64 {
+        self.engine().least_budget()
+    }
+
+    /// The time since the last decode ended. Zero while one runs.
+    #[must_use]
+    pub fn idle_for(&self) -> Duration {
+        self.engine().idle_for()
+    }
+
+    /// The pager's latest failure inside one of this thread's `llama-cpp-2` calls, whose own error
+    /// says only that it failed. The call left the context as it was, and can be tried again.
+    #[must_use]
+    pub fn take_error(&self) -> Option<PagerError> {
+        hooks::take_error()
+    }
+
+    /// Bytes in each tier, and the work done so far.
+    #[must_use]
+    pub fn stats(&self) -> Stats {
+        self.engine().stats()
+    }
+
+    /// The memory that cannot be paged, and why.
+    #[must_use]
+    pub fn unpaged(&self) -> Vec<Unpaged> {
+        self.engine().unpaged()
+    }
+
+    /// Where each layer's weights and KV blocks are, in forward-pass order.
+    #[must_use]
+    pub fn memory_map(&self) -> Vec<LayerMap> {
+        self.engine().memory_map()
+    }
+
+    /// The reading, decoding and computing from the last eviction to the end of the next decode, so far.
+    #[must_use]
+    pub fn timeline(&self) -> Vec<TimelineSpan> {
+        self.engine().timeline()
+    }
+}
+
+impl fmt::Debug for Pager {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Pager").field(&self.stats()).finish()
+    }
+}

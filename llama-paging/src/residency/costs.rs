@@ -1,0 +1,159 @@
+//! What things cost on this machine: calibrated at the start, and corrected by each real restore.
+
+use std::time::{Duration, Instant};
+
+use crate::codec::{BLOCK_TOKENS, Format};
+use crate::config::PagerConfig;
+use crate::planner::Costs;
+use crate::restore::{self, Survey};
+
+/// Older measurements count for a third after this many more bytes.
+const MEMORY: f64 = 512e6;
+/// A shorter burst of reads measures latency and not speed.
+const LEAST_BURST: u64 = 8 << 20;
+
+/// A cost for each byte, averaged over recent bytes.
+#[derive(Clone, Copy)]
+struct PerByte {
+    cost: f64,
+    bytes: f64,
+}
+
+impl PerByte {
+    /// A first guess, which a few real megabytes outweigh.
+    fn guess(cost: f64) -> Self {
+        Self { cost: cost * 1e6, bytes: 1e6 }
+    }
+
+    fn observe(&mut self, cost: f64, bytes: u64) {
+        let keep = (-(bytes as f64) / MEMORY).exp();
+        *self = Self { cost: self.cost * keep + cost, bytes: self.bytes * keep + bytes as f64 };
+    }
+
+    fn get(self) -> f64 {
+        self.cost / self.bytes
+    }
+}
+
+pub(super) struct Meter {
+    pub bytes_read: u64,
+    pub bytes_written: u64,
+    pub stalled: Duration,
+    /// Reads in flight at once.
+    pub depth: usize,
+    pub flash_measured: bool,
+    pub cores: usize,
+    pub compute_threads: usize,
+    /// The format that most of the compressed tier is in.
+    format: Format,
+
+    read_time: PerByte,
+    /// One core's time to put a byte in place, by the format that it was held in.
+    restore_time: [PerByte; 5],
+    size: [PerByte; 5],
+    burst: (Instant, u64),
+    /// Seconds of compute: of the latest short pass, and of the one that ended the last return.
+    question_seconds: f64,
+    return_seconds: f64,
+}
+
+impl Default for Meter {
+    fn default() -> Self {
+        Self {
+            bytes_read: 0,
+            bytes_written: 0,
+            stalled: Duration::ZERO,
+            depth: 4,
+            flash_measured: false,
+            cores: std::thread::available_parallelism().map_or(1, |cores| cores.get().min(16)),
+            compute_threads: 1,
+            format: Format::Lossless,
+            read_time: PerByte::guess(1e-9),
+            restore_time: [PerByte::guess(1e-9); 5],
+            size: [1.0, 1.0, 0.87, 0.54, 0.3].map(PerByte::guess),
+            burst: (Instant::now(), 0),
+            question_seconds: 0.0,
+            return_seconds: 0.0,
+        }
+    }
+}
+
+impl Meter {
+    /// Takes a few milliseconds. Flash is measured later, in idle time.
+    pub fn calibrated(config: &PagerConfig) -> Self {
+        let mut meter = Self { format: config.kv_codec.lossy_format().unwrap_or(Format::Lossless), ..Self::default() };
+        for format in [Format::Raw, Format::Lossless, meter.format] {
+            if let Some(seconds) = restore::seconds_per_byte(format) {
+                meter.restore_time[format as usize] = PerByte::guess(seconds);
+            }
+        }
+        meter
+    }
+
+    pub fn note_survey(&mut self, survey: Survey) {
+        (self.depth, self.flash_measured) = (survey.depth, true);
+        self.read_time.observe(survey.seconds, survey.bytes);
+    }
+
+    pub fn reads_began(&mut self) {
+        self.burst = (Instant::now(), 0);
+    }
+
+    pub fn note_read(&mut self, bytes: u64, last_in_flight: bool) {
+        self.bytes_read += bytes;
+        self.burst.1 += bytes;
+        if last_in_flight && self.burst.1 >= LEAST_BURST {
+            self.read_time.observe(self.burst.0.elapsed().as_secs_f64(), self.burst.1);
+        }
+    }
+
+    pub fn note_restore(&mut self, format: Option<Format>, bytes: u64, seconds: f64) {
+        if let Some(format) = format.filter(|_| bytes >= 256 << 10) {
+            self.restore_time[format as usize].observe(seconds, bytes);
+        }
+    }
+
+    pub fn note_encoded(&mut self, format: Format, bytes: u64, encoded: u64) {
+        self.size[format as usize].observe(encoded as f64, bytes);
+    }
+
+    pub fn note_question(&mut self, seconds: f64) {
+        self.question_seconds = seconds;
+    }
+
+    pub fn finish_return(&mut self) {
+        self.return_seconds = self.question_seconds;
+    }
+
+    pub fn read_rate(&self) -> f64 {
+        self.read_time.get().recip()
+    }
+
+    pub fn encoded_size(&self, format: Format, bytes: u64, used_cells: u16) -> u64 {
+        match format {
+            Format::Lz4 => bytes * u64::from(used_cells) / BLOCK_TOKENS as u64,
+            _ => (bytes as f64 * self.size[format as usize].get()) as u64,
+        }
+    }
+
+    /// Whether cores that compute leaves free can decode well ahead of flash.
+    pub fn lossless_pays_on_flash(&self) -> bool {
+        let spare_cores = self.cores.saturating_sub(self.compute_threads) as f64;
+        spare_cores * self.read_time.get() > 2.0 * self.restore_time[Format::Lossless as usize].get()
+    }
+
+    /// The planner's costs for stages of these sizes. A short question takes time in proportion to the bytes it reads.
+    pub fn costs(&self, stage_bytes: impl Iterator<Item = u64> + Clone) -> Costs {
+        let seconds_per_byte =
+            self.return_seconds.max(self.question_seconds) / stage_bytes.clone().sum::<u64>().max(1) as f64;
+        let fault_time = self.restore_time[Format::Raw as usize].get();
+        Costs {
+            read_rate: self.read_rate(),
+            fault_rate: fault_time.recip(),
+            decode_rate: (self.restore_time[self.format as usize].get() - fault_time).max(fault_time / 4.0).recip(),
+            cores: self.cores,
+            compute_cores: self.compute_threads.min(self.cores),
+            compute: stage_bytes.map(|bytes| bytes as f64 * seconds_per_byte).collect(),
+        }
+    }
+}

@@ -1,0 +1,346 @@
+//! What is restored next, and the threads that restore it.
+//!
+//! Threads start when there is work and end when there is none, so an idle pager has none.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, PoisonError};
+use std::time::Instant;
+
+use super::sync::thread;
+use super::{Engine, Kind, Origin, Residence, State, UnitId, Units};
+use crate::error::{PagerError, Result, catch_panic};
+use crate::memory::Fill;
+use crate::restore::{self, Job, Workspace, thread_time};
+use crate::stats::Activity;
+
+/// How much one call admits. A device takes a while to allocate, and does so under the lock.
+const ADMISSION_STEP: u64 = 64 << 20;
+
+#[derive(Clone, Copy)]
+pub(super) enum Priority {
+    /// A call is waiting for it.
+    Demand,
+    /// A running pass will come to it.
+    Ahead,
+    Prefetch,
+}
+
+/// Flash and the compressed tier are restored side by side.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Lane {
+    Flash,
+    Compressed,
+}
+
+#[derive(Default)]
+pub(super) struct Queue {
+    /// What a prefetch has yet to admit.
+    pub prefetch: VecDeque<Units>,
+    /// By priority and lane. A unit may be listed more than once, or be no longer queued.
+    admitted: [[VecDeque<UnitId>; 2]; 3],
+    workers: usize,
+    waiting: usize,
+    running: usize,
+    reading: usize,
+    decoding: usize,
+    /// The first failure since the last prefetch began.
+    failure: Option<PagerError>,
+}
+
+impl Queue {
+    pub fn has_workers(&self) -> bool {
+        self.workers > 0
+    }
+}
+
+impl State {
+    fn lane_of(&self, id: UnitId) -> Lane {
+        if self[id].blob.is_some() { Lane::Compressed } else { Lane::Flash }
+    }
+
+    fn is_queued(&self, id: UnitId) -> bool {
+        self.get(id).is_some_and(|unit| unit.residence == Residence::Queued)
+    }
+
+    pub(super) fn enqueue(&mut self, ids: &[UnitId], priority: Priority) {
+        for &id in ids {
+            let lane = self.lane_of(id);
+            self.queue.admitted[priority as usize][lane as usize].push_back(id);
+        }
+    }
+
+    pub(super) fn is_restoring(&self) -> bool {
+        let mut listed = self.queue.admitted.iter().flatten().flatten();
+        self.queue.running > 0 || (self.queue.workers > 0 && listed.any(|&id| self.is_queued(id)))
+    }
+
+    /// Takes back the memory of all restores that have not begun, but for those that a call waits for.
+    pub(super) fn cancel_restores(&mut self) {
+        self.queue.prefetch.clear();
+        self.drop_all_claims();
+        let queued = self.units().filter(|(_, _, unit)| unit.residence == Residence::Queued && unit.pins == 0);
+        self.release(&queued.map(|(id, ..)| id).collect::<Vec<_>>());
+    }
+
+    /// Commits and queues what is absent of `units`, and returns its size. `None` if there is no room.
+    fn admit(&mut self, units: &Units, priority: Priority) -> Option<u64> {
+        let with = |state: &State, residence| -> Vec<_> {
+            units.ids().zip(&state[units]).filter(|(_, unit)| unit.residence == residence).map(|(id, _)| id).collect()
+        };
+        let absent = with(self, Residence::Absent);
+        if !absent.is_empty() {
+            let cost = if self.budget.is_some() { self.commit_cost(&absent) } else { 0 };
+            if matches!(priority, Priority::Ahead) {
+                self.evict_spare(cost);
+            }
+            // A failure here is met again, and reported, by the step that needs the units.
+            if !self.has_room(cost) || self.commit(&absent, Fill::Restore).is_err() {
+                return None;
+            }
+        }
+        self.enqueue(&with(self, Residence::Queued), priority);
+        Some(absent.iter().map(|&id| self.part(id).bytes()).sum())
+    }
+
+    /// Admits the next of what a pass will need, and returns its size.
+    fn look_ahead(&mut self, pass: u64) -> Option<u64> {
+        let progress = &self.passes[&pass];
+        let need = progress.needs.get(progress.claimed)?.clone();
+        let mut bytes = 0;
+        if !need.undecided {
+            self[&need.units].iter_mut().for_each(|unit| unit.claims += 1);
+            let Some(admitted) = self.admit(&need.units, Priority::Ahead) else {
+                self[&need.units].iter_mut().for_each(|unit| unit.claims -= 1);
+                return None;
+            };
+            bytes = admitted;
+        }
+        self.passes.get_mut(&pass)?.claimed += 1;
+        Some(bytes)
+    }
+
+    fn prefetch_next(&mut self) -> Option<u64> {
+        let units = self.queue.prefetch.pop_front()?;
+        let admitted = self.admit(&units, Priority::Prefetch);
+        if admitted.is_none() {
+            self.queue.prefetch.clear();
+        }
+        admitted
+    }
+
+    /// The next job that may start now.
+    fn next_job(&mut self) -> Option<(Units, Lane)> {
+        for priority in 0..self.queue.admitted.len() {
+            for lane in [Lane::Flash, Lane::Compressed] {
+                let listed = |state: &Self| state.queue.admitted[priority][lane as usize].front().copied();
+                while listed(self).is_some_and(|id| !self.is_queued(id) || self.lane_of(id) != lane) {
+                    self.queue.admitted[priority][lane as usize].pop_front();
+                }
+                let has_thread = match lane {
+                    Lane::Flash => self.queue.reading < self.meter.depth,
+                    Lane::Compressed => self.queue.decoding < self.meter.cores,
+                };
+                let Some(first) = listed(self).filter(|_| has_thread) else { continue };
+                let from_model = |id: UnitId| self[id].in_model_file;
+                let job = self.grow_job(first, |id| {
+                    self.is_queued(id) && self.lane_of(id) == lane && from_model(id) == from_model(first)
+                });
+                if let Some(units) = job {
+                    return Some((units, lane));
+                }
+            }
+        }
+        None
+    }
+
+    /// `first` and the units after it that one job can take on. `None` if there is no staging memory for any.
+    pub(super) fn grow_job(&self, first: UnitId, belongs: impl Fn(UnitId) -> bool) -> Option<Units> {
+        let region = self.region(first.region);
+        let fits = |end| self.has_staging_room(region.staging(first.index..end));
+        let mut end = first.index + 1;
+        while region.same_job(first.index, end) && belongs(UnitId { index: end, ..first }) && fits(end + 1) {
+            end += 1;
+        }
+        fits(end).then(|| region.units(first.index..end))
+    }
+
+    fn start_job(&mut self, units: &Units, lane: Lane) -> Job {
+        let region = self.region(units.region).clone();
+        self[units].iter_mut().for_each(|unit| unit.residence = Residence::Loading);
+        self.staging_bytes += region.staging(units.range.clone());
+        self.queue.running += 1;
+        match lane {
+            Lane::Flash if self.queue.reading == 0 => self.meter.reads_began(),
+            _ => {}
+        }
+        *if lane == Lane::Flash { &mut self.queue.reading } else { &mut self.queue.decoding } += 1;
+        let origins = self[units].iter().map(|unit| unit.origin().expect("an absent unit has a copy"));
+        Job { first: units.range.start, origins: origins.collect(), region }
+    }
+
+    fn finish_reading(&mut self, bytes: u64) {
+        self.queue.reading -= 1;
+        self.meter.note_read(bytes, self.queue.reading == 0);
+    }
+
+    fn finish_job(&mut self, units: &Units, job: &Job, outcome: Result<Vec<u64>>) {
+        self.staging_bytes -= job.region.staging(units.range.clone());
+        self.queue.running -= 1;
+        match outcome {
+            Ok(checksums) => {
+                self[units].iter_mut().zip(checksums).for_each(|(unit, checksum)| unit.checksum = Some(checksum));
+                for (id, origin) in units.ids().zip(&job.origins) {
+                    self[id].residence = Residence::Resident;
+                    let lossy = origin.format().is_lossy();
+                    self[id].degraded |= lossy;
+                    // A lossy copy cannot be made again, so it stays until flash has it.
+                    if !lossy || self[id].slot.is_some() {
+                        self.set_blob(id, None);
+                    }
+                }
+            }
+            Err(error) => {
+                tracing::warn!(%error, "a restore failed");
+                self.release(&units.ids().collect::<Vec<_>>());
+                self[units].iter_mut().for_each(|unit| unit.failure = Some(Box::new(error.clone())));
+                self.queue.failure.get_or_insert(error);
+            }
+        }
+    }
+}
+
+impl Engine {
+    /// Queues all that is absent, in forward-pass order, as far as the budget allows. Experts come
+    /// last, the most used first. Rows of an embedding table are left until they are looked up.
+    pub fn prefetch(self: &Arc<Self>) {
+        let mut state = self.lock();
+        let wanted =
+            state.units().filter(|(_, part, unit)| unit.residence == Residence::Absent && part.kind != Kind::Lookup);
+        let mut wanted: Vec<_> = wanted
+            .map(|(id, part, unit)| {
+                ((part.is_sparse(), (unit.heat as u64).wrapping_neg().wrapping_sub(1), part.layer), id)
+            })
+            .collect();
+        wanted.sort_unstable();
+        let runs = wanted.chunk_by(|(key, id), (next_key, next)| {
+            let (part, next_part) = (state.part(*id), state.part(*next));
+            let together = part.kv().is_some() || part.allocation == next_part.allocation;
+            key == next_key && id.region == next.region && id.index + 1 == next.index && together
+        });
+        let runs = runs.map(|run| Units { region: run[0].1.region, range: run[0].1.index..run[0].1.index + run.len() });
+        state.queue.prefetch = runs.collect();
+        state.queue.failure = None;
+        self.pump(&mut state);
+    }
+
+    pub fn wait_until_restored(self: &Arc<Self>) -> Result<()> {
+        drop(self.wait_while(self.lock(), |state| state.evicting));
+        self.prefetch();
+        let mut state = self.lock();
+        while self.pump(&mut state) || state.is_restoring() {
+            state = self.wait(state);
+        }
+        state.queue.failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// Admits more of what passes will need, and then of a prefetch. Returns whether it admitted
+    /// anything. Each finished job calls it again, so admission stays well ahead of the threads.
+    pub(super) fn pump(self: &Arc<Self>, state: &mut State) -> bool {
+        let mut admitted = 0;
+        if !state.evicting {
+            let behind = state.passes.iter().filter(|(_, progress)| progress.claimed < progress.needs.len());
+            for pass in behind.map(|(&pass, _)| pass).collect::<Vec<_>>() {
+                while let Some(bytes) = (admitted < ADMISSION_STEP).then(|| state.look_ahead(pass)).flatten() {
+                    admitted += bytes;
+                }
+            }
+            while let Some(bytes) = (admitted < ADMISSION_STEP).then(|| state.prefetch_next()).flatten() {
+                admitted += bytes;
+            }
+        }
+        match self.wake_worker(state) {
+            Ok(()) => admitted > 0,
+            Err(error) => {
+                state.queue.failure.get_or_insert(error);
+                false
+            }
+        }
+    }
+
+    /// Puts one more thread to work if there is a job for it. That thread does the same in turn.
+    pub(super) fn wake_worker(self: &Arc<Self>, state: &mut State) -> Result<()> {
+        if state.next_job().is_none() {
+            return Ok(());
+        }
+        if state.queue.waiting > 0 {
+            self.work.notify_one();
+        } else if state.queue.workers < state.meter.depth + state.meter.cores {
+            let engine = self.clone();
+            match thread::Builder::new().name("paging-restore".into()).spawn(move || engine.work_until_idle()) {
+                Ok(_) => state.queue.workers += 1,
+                Err(_) if state.queue.workers > 0 => {}
+                Err(error) => return Err(PagerError::OutOfMemory { bytes: 0, cause: format!("no thread: {error}") }),
+            }
+        }
+        Ok(())
+    }
+
+    fn work_until_idle(self: Arc<Self>) {
+        restore::prefer_fast_cores();
+        let mut workspace = Workspace::default();
+        let mut state = self.lock();
+        loop {
+            if let Some((units, lane)) = state.next_job() {
+                let (job, frugal) = (state.start_job(&units, lane), state.budget.is_some());
+                let _ = self.wake_worker(&mut state);
+                drop(state);
+                self.run(&units, lane, job, &mut workspace, frugal);
+                state = self.lock();
+            } else if state.passes.is_empty() && state.queue.running == 0 && workspace.is_empty() {
+                break;
+            } else if state.queue.running == 0 && !workspace.is_empty() {
+                workspace = Workspace::default();
+            } else {
+                state.queue.waiting += 1;
+                state = self.work.wait(state).unwrap_or_else(PoisonError::into_inner);
+                state.queue.waiting -= 1;
+            }
+        }
+        state.queue.workers -= 1;
+        self.work.notify_all();
+        self.changed.notify_all();
+    }
+
+    /// With `frugal`, staging memory is not kept for the next job.
+    fn run(self: &Arc<Self>, units: &Units, lane: Lane, job: Job, workspace: &mut Workspace, frugal: bool) {
+        let (start, start_on_core) = (Instant::now(), thread_time());
+        let (layer, bytes) = (job.region.parts[job.first].layer, job.region.bytes(units.range.clone()));
+        let mut read_until = None;
+        // The next read starts while this job checks and decodes.
+        let mut on_read = |bytes| {
+            let mut state = self.lock();
+            state.finish_reading(bytes);
+            state.timeline.record(Activity::Read, layer, start..*read_until.insert(Instant::now()), bytes);
+            let _ = self.wake_worker(&mut state);
+        };
+        let outcome = catch_panic(|| job.run(workspace, &mut on_read));
+        if frugal {
+            *workspace = Workspace::default();
+        }
+
+        let on_core = thread_time() - start_on_core;
+        let mut state = self.lock();
+        match lane {
+            Lane::Flash if read_until.is_none() => state.finish_reading(0),
+            Lane::Flash => {}
+            Lane::Compressed => state.queue.decoding -= 1,
+        }
+        state.meter.note_restore(job.origins.first().map(Origin::format), bytes, on_core);
+        state.timeline.record(Activity::Decode, layer, read_until.unwrap_or(start)..Instant::now(), bytes);
+        state.finish_job(units, &job, outcome);
+        // Whoever waits to free the region must hold the last reference to its memory.
+        drop(job);
+        self.pump(&mut state);
+        self.changed.notify_all();
+    }
+}

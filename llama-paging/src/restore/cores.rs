@@ -1,0 +1,53 @@
+//! Where restore threads run, and how long they have.
+
+use rustix::time::{ClockId, clock_gettime};
+
+/// Seconds that this thread has spent on a core.
+pub(crate) fn thread_time() -> f64 {
+    let time = clock_gettime(ClockId::ThreadCPUTime);
+    time.tv_sec as f64 + time.tv_nsec as f64 * 1e-9
+}
+
+/// Keeps this thread off the little cores of a big.LITTLE chip, from which flash is slower.
+pub(crate) fn prefer_fast_cores() {
+    #[cfg(any(target_os = "linux", target_os = "android"))]
+    {
+        use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+        static SLOW: std::sync::OnceLock<Vec<usize>> = std::sync::OnceLock::new();
+        let slow = SLOW.get_or_init(|| {
+            slow_cores(&speeds("cpu_capacity").or_else(|| speeds("cpufreq/cpuinfo_max_freq")).unwrap_or_default())
+        });
+        if let (false, Ok(mut allowed)) = (slow.is_empty(), sched_getaffinity(None)) {
+            slow.iter().filter(|&&core| core < CpuSet::MAX_CPU).for_each(|&core| allowed.unset(core));
+            // Refused if the app may use only little cores, as in the background.
+            let _ = sched_setaffinity(None, &allowed);
+        }
+    }
+}
+
+#[cfg(any(target_os = "linux", target_os = "android"))]
+fn speeds(attribute: &str) -> Option<Vec<u64>> {
+    let read = |core| std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu{core}/{attribute}")).ok();
+    Some((0..).map_while(|core| read(core)?.trim().parse().ok()).collect()).filter(|all: &Vec<_>| !all.is_empty())
+}
+
+/// The slowest class of core, if it is clearly slower than the fastest.
+#[cfg(any(target_os = "linux", target_os = "android"))]
+fn slow_cores(speeds: &[u64]) -> Vec<usize> {
+    let (slowest, fastest) = (speeds.iter().min().unwrap_or(&0), speeds.iter().max().unwrap_or(&0));
+    (0..speeds.len()).filter(|&core| speeds[core] == *slowest && slowest * 5 < fastest * 4).collect()
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::slow_cores;
+
+    #[test]
+    fn only_a_clearly_slower_class_is_avoided() {
+        assert_eq!(slow_cores(&[380, 380, 870, 870, 870, 1024]), [0, 1]);
+        assert_eq!(slow_cores(&[4_600_000, 4_700_000, 4_600_000]), []);
+        assert_eq!(slow_cores(&[1024; 4]), []);
+        assert_eq!(slow_cores(&[]), []);
+    }
+}

@@ -1,0 +1,97 @@
+//! Moving the bytes of units: into place from wherever they are held, and out again.
+//!
+//! A job has its units to itself, and runs without the engine's lock.
+
+mod blocks;
+mod calibrate;
+mod cores;
+mod model_file;
+mod save;
+mod weights;
+
+use std::sync::Arc;
+
+pub(crate) use calibrate::{SURVEY_BYTES, SURVEY_STAGING, Survey, seconds_per_byte, survey};
+pub(crate) use cores::{prefer_fast_cores, thread_time};
+pub(crate) use model_file::ModelFile;
+pub(crate) use save::{Recipe, SaveJob};
+pub(crate) use weights::{Repack, Run, fill_weights};
+
+use crate::codec::Format;
+use crate::error::Result;
+use crate::fs::ALIGNMENT;
+use crate::memory::{Buffer, Extent, Memory, Staging};
+use crate::residency::{Origin, Part, Region};
+
+/// Restores consecutive units that all come from the model file, all from the store, or all from RAM.
+pub(crate) struct Job {
+    pub region: Arc<Region>,
+    pub first: usize,
+    pub origins: Vec<Origin>,
+}
+
+impl Job {
+    /// Calls `on_read` with the bytes read, once flash has done its part. Returns the checksums of weights.
+    pub fn run(&self, workspace: &mut Workspace, on_read: &mut dyn FnMut(u64)) -> Result<Vec<u64>> {
+        match self.origins[0] {
+            Origin::ModelFile(_) => weights::restore(self, workspace, on_read),
+            _ => blocks::restore(self, workspace, on_read).map(|()| Vec::new()),
+        }
+    }
+
+    fn parts(&self) -> &[Part] {
+        &self.region.parts[self.first..][..self.origins.len()]
+    }
+}
+
+impl Origin {
+    pub fn format(&self) -> Format {
+        match self {
+            Self::ModelFile(_) => Format::Raw,
+            Self::Slot(slot) => slot.address.format,
+            Self::Blob(blob) => blob.format,
+        }
+    }
+}
+
+/// The staging memory of one restore thread.
+#[derive(Default)]
+pub(crate) struct Workspace {
+    /// What comes from flash, where it cannot go straight into place.
+    read: Room,
+    /// What is decoded or repacked, likewise.
+    made: Room,
+}
+
+impl Workspace {
+    pub fn is_empty(&self) -> bool {
+        self.read.0.is_none() && self.made.0.is_none()
+    }
+}
+
+#[derive(Default)]
+struct Room(Option<Staging>);
+
+impl Room {
+    /// `len` aligned bytes, of the kind that `memory` takes fastest.
+    fn get(&mut self, memory: &dyn Memory, len: usize) -> Result<&mut [u8]> {
+        let staging = match self.0.take().filter(|staging| staging.len() >= len) {
+            Some(staging) => staging,
+            None => {
+                memory.staging(len).map_or_else(|| Buffer::new(len).map(|buffer| Box::new(buffer) as Staging), Ok)?
+            }
+        };
+        Ok(&mut self.0.insert(staging)[..len])
+    }
+}
+
+/// A committed extent's own bytes, if they are contiguous and the CPU can reach them.
+fn address_of(memory: &dyn Memory, extent: Extent) -> Option<*mut [u8]> {
+    let start = memory.host_address(extent.offset).filter(|_| extent.strips == 1)?;
+    Some(std::ptr::slice_from_raw_parts_mut(start, extent.len))
+}
+
+/// Whether direct I/O can use these bytes as they are.
+fn is_aligned(bytes: *const [u8]) -> bool {
+    bytes.addr().is_multiple_of(ALIGNMENT) && bytes.len().is_multiple_of(ALIGNMENT)
+}

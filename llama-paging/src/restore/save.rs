@@ -1,0 +1,93 @@
+//! Makes the copies that KV is restored from.
+
+use std::sync::Arc;
+
+use super::{address_of, is_aligned};
+use crate::codec::{self, Format};
+use crate::error::{PagerError, Result};
+use crate::memory::{Buffer, Memory};
+use crate::residency::{Blob, Origin, Part, Region};
+use crate::store::{Block, Slot, Store};
+
+/// How to get a unit's copy.
+pub(crate) enum Recipe {
+    /// From a copy that it has, byte for byte, so that nothing is encoded twice.
+    Reuse(Origin),
+    /// From its memory: in the first of these formats that applies and saves space, or else raw.
+    Encode { lossy: Option<Format>, exact: Format },
+}
+
+/// Copies consecutive units, which nothing writes meanwhile.
+pub(crate) struct SaveJob {
+    pub region: Arc<Region>,
+    pub first: usize,
+    pub recipes: Vec<Recipe>,
+    /// `None` for the compressed tier.
+    pub store: Option<Arc<Store>>,
+    /// The slot of the block before the first.
+    pub after: Option<Arc<Slot>>,
+}
+
+enum Copy<'a> {
+    /// The unit's own memory, aligned.
+    InPlace(&'a [u8]),
+    Made(Arc<Blob>),
+}
+
+impl SaveJob {
+    pub fn run(&self) -> Result<Vec<Origin>> {
+        let parts = &self.region.parts[self.first..];
+        let copies = parts.iter().zip(&self.recipes).map(|(part, recipe)| match recipe {
+            Recipe::Reuse(Origin::Blob(blob)) => Ok(Copy::Made(blob.clone())),
+            Recipe::Reuse(Origin::Slot(slot)) => Ok(made(slot.address.format, slot.read()?)),
+            Recipe::Reuse(Origin::ModelFile(_)) => Err(PagerError::Internal("weights need no copy".into())),
+            &Recipe::Encode { lossy, exact } => encode(&*self.region.memory, part, lossy, exact),
+        });
+        let copies = copies.collect::<Result<Vec<_>>>()?;
+
+        let Some(store) = &self.store else {
+            let keep = |copy| match copy {
+                Copy::InPlace(bytes) => Ok(Arc::new(Blob { format: Format::Raw, bytes: Buffer::copy_of(bytes)? })),
+                Copy::Made(blob) => Ok(blob),
+            };
+            return copies.into_iter().map(|copy| keep(copy).map(Origin::Blob)).collect();
+        };
+        let blocks = copies.iter().map(|copy| match copy {
+            Copy::InPlace(bytes) => Block { padded: bytes, len: bytes.len(), format: Format::Raw },
+            Copy::Made(blob) => Block { padded: blob.bytes.padded(), len: blob.bytes.len(), format: blob.format },
+        });
+        store.reclaim();
+        let slots = store.write(&blocks.collect::<Vec<_>>(), self.after.as_deref())?;
+        Ok(slots.into_iter().map(Origin::Slot).collect())
+    }
+}
+
+fn made(format: Format, bytes: Buffer) -> Copy<'static> {
+    Copy::Made(Arc::new(Blob { format, bytes }))
+}
+
+fn encode<'a>(memory: &'a dyn Memory, part: &Part, lossy: Option<Format>, exact: Format) -> Result<Copy<'a>> {
+    let (extent, shape) = (part.extent, part.kv().map(|block| block.shape));
+    if let (Some(format), Some(shape)) = (lossy, shape)
+        && let Some(encoded) = memory.read_encoded(extent, format, shape)?
+    {
+        return Ok(made(format, Buffer::copy_of(&encoded)?));
+    }
+    let smaller = |raw: &[u8]| {
+        let mut formats = lossy.into_iter().chain([exact]);
+        let (format, encoded) = formats.find_map(|format| Some((format, codec::encode(format, shape?, raw)?)))?;
+        Some(Buffer::copy_of(&encoded).map(|bytes| made(format, bytes)))
+    };
+    match address_of(memory, extent).filter(|&bytes| is_aligned(bytes)) {
+        Some(bytes) => {
+            // SAFETY: the extent is resident, and is neither written nor released until this job ends.
+            let raw = unsafe { &*bytes };
+            smaller(raw).unwrap_or(Ok(Copy::InPlace(raw)))
+        }
+        None => {
+            let mut raw = Buffer::new(extent.bytes())?;
+            memory.read(extent, &mut raw)?;
+            smaller(&raw).unwrap_or_else(|| Ok(made(Format::Raw, raw)))
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! What the pager reports.
+
+use std::time::Duration;
+
+use crate::PagerError;
+use crate::planner::Tier;
+
+/// Where the memory is now, and what moving it has cost since the pager was made.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// All paged memory that the system is charged for: the sum of the next five.
+    pub resident_bytes: u64,
+    /// Resident weights.
+    pub weight_bytes: u64,
+    /// Resident KV.
+    pub kv_bytes: u64,
+    /// The compressed tier.
+    pub compressed_bytes: u64,
+    /// Compute buffers and staging buffers.
+    pub scratch_bytes: u64,
+    /// File contents held in RAM. Reads and writes leave none, so this is the store when it is on tmpfs.
+    pub page_cache_bytes: u64,
+    /// The weights and KV of `resident_bytes` that are on a device.
+    pub device_bytes: u64,
+    /// What would be resident with everything restored.
+    pub working_set_bytes: u64,
+    /// Weights and KV that only flash holds, at their resident size.
+    pub flash_bytes: u64,
+    /// The size of the store on flash.
+    pub store_bytes: u64,
+    /// Memory that cannot be paged, and is no part of `resident_bytes`. See [`Pager::unpaged`](crate::Pager::unpaged).
+    pub unpaged_bytes: u64,
+    /// Read from model files and the store.
+    pub bytes_read: u64,
+    /// Written to the store.
+    pub bytes_written: u64,
+    /// Time that calls have spent waiting for a restore.
+    pub stalled: Duration,
+    /// The measured speed of flash.
+    pub read_bytes_per_second: f64,
+}
+
+/// What an eviction did.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct EvictReport {
+    /// [`Stats::resident_bytes`] at the start.
+    pub resident_before: u64,
+    /// [`Stats::resident_bytes`] at the end. Norms and biases, a few hundred KiB, always stay.
+    pub resident_after: u64,
+    /// KV that had to be written first.
+    pub written_bytes: u64,
+    /// How long it took.
+    pub elapsed: Duration,
+    /// The planner's forecast of the next time to first token.
+    pub predicted_return: Duration,
+    /// Why more than the target is still held, such as a full disk or locked weights. Nothing was lost.
+    pub shortfall: Option<PagerError>,
+}
+
+/// Memory of a model or context that stays as stock llama.cpp holds it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Unpaged {
+    /// How much.
+    pub bytes: u64,
+    /// Why.
+    pub reason: String,
+}
+
+/// A stage of the forward pass. They sort in the order that they run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Layer {
+    /// The embeddings.
+    Input,
+    /// One of the repeated layers, counting from zero.
+    Block(u32),
+    /// The output matrix.
+    Output,
+}
+
+/// Where one layer's memory is, over all models and contexts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LayerMap {
+    /// The layer.
+    pub layer: Layer,
+    /// Bytes of its weights that are resident.
+    pub weights_resident: u64,
+    /// Bytes of its weights.
+    pub weights_total: u64,
+    /// Each KV block in use, by the further away of its keys and its values.
+    pub blocks: Vec<Tier>,
+}
+
+/// What a thread was doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Activity {
+    /// Reading flash.
+    Read,
+    /// Checking, decoding and placing what was read or kept compressed.
+    Decode,
+    /// Running the graph.
+    Compute,
+    /// Waiting for a restore.
+    Stall,
+}
+
+/// One piece of work during a return.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TimelineSpan {
+    /// The kind of work.
+    pub activity: Activity,
+    /// The layer that it was for. For compute, the last that it reached.
+    pub layer: Layer,
+    /// When it began, from the start of the return.
+    pub start: Duration,
+    /// When it ended.
+    pub end: Duration,
+    /// Bytes read or placed.
+    pub bytes: u64,
+}

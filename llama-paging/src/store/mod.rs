@@ -1,0 +1,206 @@
+//! The file that KV blocks are written to.
+//!
+//! A block is never changed in place: its slot is written once, and freed when the last reference
+//! to it goes. The file holds nothing but blocks, so whoever holds a slot holds its checksum.
+
+mod space;
+
+use std::io::{IoSlice, IoSliceMut};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use space::Space;
+
+use crate::codec::Format;
+use crate::error::{PagerError, Result};
+use crate::fs::{self, ALIGNMENT, File};
+use crate::memory::Buffer;
+
+pub(crate) fn checksum(bytes: &[u8]) -> u64 {
+    twox_hash::XxHash3_64::oneshot(bytes)
+}
+
+pub(crate) struct Store {
+    file: Box<dyn File>,
+    path: PathBuf,
+    quota: Option<u64>,
+    in_memory: bool,
+    space: Mutex<Space>,
+    /// Ranges whose slots are gone. Punching is slow, so it is left to [`Store::reclaim`].
+    dropped: Mutex<Vec<Range<u64>>>,
+    bytes: AtomicU64,
+}
+
+/// Where a block is, and what should come back from there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Address {
+    pub offset: u64,
+    pub len: u32,
+    pub format: Format,
+    pub checksum: u64,
+}
+
+impl Address {
+    /// The range of the file that it takes up.
+    pub fn range(&self) -> Range<u64> {
+        self.offset..self.offset + u64::from(self.len).next_multiple_of(ALIGNMENT as u64)
+    }
+
+    pub fn padded_len(&self) -> usize {
+        (self.len as usize).next_multiple_of(ALIGNMENT)
+    }
+}
+
+/// One block in the store.
+pub(crate) struct Slot {
+    pub store: Arc<Store>,
+    pub address: Address,
+}
+
+/// A block on its way into the store.
+pub(crate) struct Block<'a> {
+    /// Aligned, with `len` bytes of data and then padding.
+    pub padded: &'a [u8],
+    pub len: usize,
+    pub format: Format,
+}
+
+impl Store {
+    pub fn new(file: Box<dyn File>, path: &Path, quota: Option<u64>) -> Arc<Self> {
+        let in_memory = file.is_in_memory();
+        let (space, dropped, bytes) = Default::default();
+        Arc::new(Self { file, path: path.to_owned(), quota, in_memory, space, dropped, bytes })
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes.load(Relaxed)
+    }
+
+    /// What the store itself costs in RAM.
+    pub fn resident_bytes(&self) -> u64 {
+        if self.in_memory { self.bytes() } else { 0 }
+    }
+
+    /// Writes consecutive blocks of one tensor, in as few requests as their places allow. `after`
+    /// is the block before them.
+    pub fn write(self: &Arc<Self>, blocks: &[Block<'_>], after: Option<&Slot>) -> Result<Vec<Arc<Slot>>> {
+        let checksums: Vec<_> = blocks.iter().map(|block| checksum(&block.padded[..block.len])).collect();
+        let mut after = after.filter(|slot| Arc::ptr_eq(&slot.store, self)).map(|slot| slot.address.range().end);
+        let mut space = lock(&self.space);
+        let needed = self.bytes() + blocks.iter().map(|block| block.padded.len() as u64).sum::<u64>();
+        if let Some(quota) = self.quota.filter(|&quota| needed > quota) {
+            return Err(PagerError::QuotaExceeded { quota, needed });
+        }
+        let slots: Vec<_> = (blocks.iter().zip(checksums))
+            .map(|(block, checksum)| {
+                let offset = space.take(block.padded.len() as u64, after);
+                after = Some(offset + block.padded.len() as u64);
+                self.slot(Address { offset, len: block.len as u32, format: block.format, checksum })
+            })
+            .collect();
+        drop(space);
+
+        let mut parts: Vec<_> = blocks.iter().map(|block| IoSlice::new(block.padded)).collect();
+        for run in adjacent_runs(&slots) {
+            let offset = slots[run.start].address.offset;
+            fs::write_all(&*self.file, &mut parts[run], offset).map_err(PagerError::io("write to", &self.path))?;
+        }
+        Ok(slots)
+    }
+
+    /// Claims a block that an earlier process wrote. `None` if it overlaps another.
+    pub fn adopt(self: &Arc<Self>, address: Address) -> Option<Arc<Slot>> {
+        lock(&self.space).take_exactly(address.range()).then(|| self.slot(address))
+    }
+
+    fn slot(self: &Arc<Self>, address: Address) -> Arc<Slot> {
+        self.bytes.fetch_add(address.padded_len() as u64, Relaxed);
+        Arc::new(Slot { store: self.clone(), address })
+    }
+
+    pub fn sync(&self) -> Result<()> {
+        self.file.sync().map_err(PagerError::io("sync", &self.path))
+    }
+
+    pub fn len(&self) -> Result<u64> {
+        Ok(self.file.stamp().map_err(PagerError::io("examine", &self.path))?.0)
+    }
+
+    /// Gives the space of dropped slots back to the file system.
+    pub fn reclaim(&self) {
+        let mut dropped = std::mem::take(&mut *lock(&self.dropped));
+        dropped.sort_unstable_by_key(|range| range.start);
+        for run in dropped.chunk_by(|before, next| before.end == next.start) {
+            self.punch(run[0].start..run[run.len() - 1].end);
+        }
+        let mut space = lock(&self.space);
+        dropped.into_iter().for_each(|range| space.give_back(range));
+    }
+
+    /// Gives back all that no slot claims, such as what a process left when it was killed.
+    pub fn reclaim_unclaimed(&self) -> Result<()> {
+        let len = self.len()?;
+        lock(&self.space).gaps(len).into_iter().for_each(|gap| self.punch(gap));
+        Ok(())
+    }
+
+    /// Where holes cannot be made, the space is still used again.
+    fn punch(&self, range: Range<u64>) {
+        if let Err(error) = self.file.punch_hole(range.start, range.end - range.start) {
+            tracing::debug!(%error, "cannot return the store's space to the file system");
+        }
+    }
+}
+
+impl Slot {
+    /// Reads slots into `outs`, each aligned and of its slot's padded length, without checking them.
+    pub fn read_many(slots: &[Arc<Slot>], outs: &mut [&mut [u8]]) -> Result<()> {
+        let mut parts: Vec<_> = outs.iter_mut().map(|out| IoSliceMut::new(out)).collect();
+        for run in adjacent_runs(slots) {
+            let Slot { store, address } = &*slots[run.start];
+            let len = slots[run.clone()].iter().map(|slot| slot.address.padded_len()).sum();
+            fs::read_all(&*store.file, &mut parts[run], address.offset, len)
+                .map_err(PagerError::io("read", &store.path))?;
+        }
+        Ok(())
+    }
+
+    /// The block's bytes out of what was read for it, if they are right.
+    pub fn verify<'a>(&self, padded: &'a [u8]) -> Result<&'a [u8]> {
+        let bytes = &padded[..self.address.len as usize];
+        if checksum(bytes) == self.address.checksum { Ok(bytes) } else { Err(self.damaged("fails its checksum")) }
+    }
+
+    pub fn read(self: &Arc<Self>) -> Result<Buffer> {
+        let mut buffer = Buffer::new(self.address.len as usize)?;
+        Self::read_many(std::slice::from_ref(self), &mut [buffer.padded_mut()])?;
+        self.verify(&buffer)?;
+        Ok(buffer)
+    }
+
+    pub fn damaged(&self, what: impl std::fmt::Display) -> PagerError {
+        let what = format!("the KV block at offset {} {what}", self.address.offset);
+        PagerError::Damaged { path: self.store.path.clone(), what }
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.store.bytes.fetch_sub(self.address.padded_len() as u64, Relaxed);
+        lock(&self.store.dropped).push(self.address.range());
+    }
+}
+
+/// Splits `slots` into the runs that one request can cover.
+fn adjacent_runs(slots: &[Arc<Slot>]) -> impl Iterator<Item = Range<usize>> {
+    let runs = slots.chunk_by(|before, next| {
+        Arc::ptr_eq(&before.store, &next.store) && before.address.range().end == next.address.offset
+    });
+    runs.scan(0, |start, run| Some(std::mem::replace(start, *start + run.len())..*start))
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,3 @@
+//! The pager itself: eviction, overlap, budgets, faults and durable conversations.
+
+mod eviction;
