@@ -1,8 +1,13 @@
-// The matrix product for batches on NVIDIA's matrix units. A warp computes 32 rows by 32 columns, and
-// loads its fragments straight from memory: the four warps of a group share their columns in the cache.
+// The matrix product for batches on NVIDIA's matrix units. A work-group computes 64 rows by 64 columns,
+// TERMS terms at a time from halves in local memory, while the next terms are on their way to registers.
 #include "product.cl"
 
-INLINE uint4 fragment(ulong row, uint k) {
+#define PIECES (TERMS / 8)       // of eight halves, in a line of a tile
+#define PITCH (PIECES | 4)       // puts two neighbouring lines in different banks
+#define LINES (256 / PIECES)     // that the work-group loads at once
+#define LOADS (64 / LINES)
+
+INLINE uint4 halves(ulong row, uint k) {
 #if TYPE == F16
     return *GLOBAL(const uint4, row + k * 2);
 #else
@@ -10,45 +15,53 @@ INLINE uint4 fragment(ulong row, uint k) {
 #endif
 }
 
-KERNEL(128) mul_mat_mma(Tensor w, Tensor x, Tensor addend, Tensor out) {
-    uint g = get_local_id(0) % 32 / 4, t = get_local_id(0) % 4;
-    uint first_row = get_global_id(0) / 32 * 32, first_column = get_group_id(1) * 32;
-    ulong rows[4], columns[4];
-    float4 sums[2][4];
+KERNEL(256) mul_mat_mma(Tensor w, Tensor x, Tensor addend, Tensor out) {
+    local uint4 weights[64 * PITCH], inputs[64 * PITCH];
+    uint id = get_local_id(0), line = id / PIECES, piece = id % PIECES;
+    uint first_row = get_group_id(0) * 64, first_column = get_group_id(1) * 64;
+    // A warp has 32 rows by 16 columns.
+    uint g = id % 32 / 4, t = id % 4, my_row = id / 32 % 2 * 32 + g, my_column = id / 64 * 16;
+
+    ulong rows[LOADS], columns[LOADS];
+    uint4 a[LOADS];
+    float8 b[LOADS];
 #pragma unroll
-    for (uint i = 0; i < 4; i++) {
-        rows[i] = weight_row(w, x, first_row + 8 * i + g);
-        columns[i] = input_column(x, first_column + 8 * i + g);
-        sums[0][i] = sums[1][i] = 0.0f;
+    for (uint i = 0; i < LOADS; i++) {
+        rows[i] = w.address + min(first_row + line + i * LINES, w.ne[1] - 1) * w.nb[1];
+        columns[i] = x.address + min(first_column + line + i * LINES, x.ne[1] - 1) * x.nb[1];
+        b[i] = aligned8(columns[i] + piece * 32);
+        a[i] = halves(rows[i], piece * 8);
     }
-    for (uint start = 0; start < x.ne[0]; start += 32 * STEPS) {
-        uint4 a[STEPS][4];
-        float8 b[STEPS][4];
+    float4 sums[4] = {(float4)0.0f, (float4)0.0f, (float4)0.0f, (float4)0.0f};
+    for (uint k = piece * 8 + TERMS; k < x.ne[0] + TERMS; k += TERMS) {
 #pragma unroll
-        for (uint s = 0; s < STEPS; s++) {
-            uint k = start + 32 * s + 8 * t;
+        for (uint i = 0; i < LOADS; i++) {
+            weights[(line + i * LINES) * PITCH + piece] = a[i];
+            inputs[(line + i * LINES) * PITCH + piece] = pack8(b[i]);
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
+        if (k < x.ne[0]) {
 #pragma unroll
-            for (uint i = 0; i < 4; i++) {
-                a[s][i] = fragment(rows[i], k);
-                b[s][i] = aligned8(columns[i] + k * 4);
-            }
+            for (uint i = 0; i < LOADS; i++) b[i] = aligned8(columns[i] + k * 4);
+#pragma unroll
+            for (uint i = 0; i < LOADS; i++) a[i] = halves(rows[i], k);
         }
 #pragma unroll
-        for (uint s = 0; s < STEPS; s++)
+        for (uint p = 0; p < PIECES; p += 4)
 #pragma unroll
             for (uint i = 0; i < 4; i++) {
-                uint4 column = pack8(b[s][i]);
-                sums[0][i] = mma32(a[s][0], a[s][1], column, sums[0][i]);
-                sums[1][i] = mma32(a[s][2], a[s][3], column, sums[1][i]);
+                uint upper = (my_row + i / 2 * 16) * PITCH + p + t;
+                sums[i] = mma32(weights[upper], weights[upper + 8 * PITCH],
+                                inputs[(my_column + i % 2 * 8 + g) * PITCH + p + t], sums[i]);
             }
+        barrier(CLK_LOCAL_MEM_FENCE);
     }
 #pragma unroll
-    for (uint i = 0; i < 8; i++) {
-        uint row = first_row + i / 4 * 16 + g, column = first_column + i % 4 * 8 + 2 * t;
-        float4 sum = sums[i / 4][i % 4];
-        put(out, addend, row, column, sum.x);
-        put(out, addend, row, column + 1, sum.y);
-        put(out, addend, row + 8, column, sum.z);
-        put(out, addend, row + 8, column + 1, sum.w);
+    for (uint i = 0; i < 4; i++) {
+        uint row = first_row + my_row + i / 2 * 16, column = first_column + my_column + i % 2 * 8 + 2 * t;
+        put(out, addend, row, column, sums[i].x);
+        put(out, addend, row, column + 1, sums[i].y);
+        put(out, addend, row + 8, column, sums[i].z);
+        put(out, addend, row + 8, column + 1, sums[i].w);
     }
 }

@@ -55,4 +55,13 @@ INLINE float4 mma32(uint4 upper, uint4 lower, uint4 column, float4 sum) {
     return mma(upper.zw, lower.zw, column.zw, mma(upper.xy, lower.xy, column.xy, sum));
 }
 
+// Copies 16 bytes to local memory, without waiting and without registers.
+INLINE void start_copy(local uint4 *to, ulong from) {
+    __asm__ volatile("cp.async.cg.shared.global [%0], [%1], 16;" : : "r"((uint)(uintptr_t)to), "l"(from) : "memory");
+}
+
+INLINE void wait_for_copies(void) {
+    __asm__ volatile("cp.async.wait_all;" : : : "memory");
+}
+
 #endif

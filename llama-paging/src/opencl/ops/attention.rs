@@ -26,7 +26,7 @@ struct Plan {
     cap: f32,
 }
 
-/// How one of the two kernels divides the work.
+/// How a kernel divides the work.
 struct Division {
     kernel: Variant,
     /// Queries in a tile.
@@ -71,15 +71,14 @@ impl<'a> Attention<'a> {
             && cells.is_multiple_of(16)
             && self.mask.is_none_or(|mask| mask.is_aligned(8));
         if tuning.style == Style::Nvidia && suits_matrix_units {
-            let (kernel, items) = (Variant::new("attention_mma", &constants), 32 * head.div_ceil(128));
-            return Division {
-                kernel,
-                tile: 16,
-                items,
-                group_items: 128,
-                cells: 32,
-                wanted: tuning.compute_units * 256,
+            // Registers allow eight warps on a multiprocessor, and a head of 256 takes two.
+            let (warps, wanted) = (head.div_ceil(128), tuning.compute_units * 256);
+            let (name, tile, items, group_items, cells) = if queries * warps > 64 && cells.is_multiple_of(64) {
+                ("attention_staged", 128 / warps, 256, 256, 64)
+            } else {
+                ("attention_mma", 16, 32 * warps, 128, 32)
             };
+            return Division { kernel: Variant::new(name, &constants), tile, items, group_items, cells, wanted };
         }
         let tile = queries.next_power_of_two().clamp(2, 8);
         let constants = [constants[0], constants[1], ("QUERIES", tile), ("TYPE", self.k.type_ as usize)];

@@ -71,9 +71,9 @@ impl<'a> Product<'a> {
             && self.out.op_params[..4] == [0; 4];
         let batched = match tuning.style {
             Style::Nvidia if columns > FEW && may_round && depth.is_multiple_of(32) => {
-                let steps = if depth.is_multiple_of(128) { 4 } else { 1 };
-                let grid = Grid { groups: [rows.div_ceil(128), columns.div_ceil(32), 1], items: 128 };
-                Some((Variant::new("mul_mat_mma", &[kind, ("STEPS", steps)]), grid))
+                let terms = (1 << depth.trailing_zeros()).min(128);
+                let grid = Grid { groups: [rows.div_ceil(64), columns.div_ceil(64), 1], items: 256 };
+                Some((Variant::new("mul_mat_mma", &[kind, ("TERMS", terms)]), grid))
             }
             Style::Portable | Style::Nvidia if columns > 3 * FEW && tuning.has_tiles => {
                 let grid = Grid { groups: [rows.div_ceil(64), columns.div_ceil(64), batches], items: 256 };

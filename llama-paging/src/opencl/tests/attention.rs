@@ -105,6 +105,9 @@ fn other_head_sizes_and_lengths() {
             for (tokens, cells) in [(1, 4096), (8, 2304), (300, 768), (512, 2048)] {
                 check(device, Case { head, kv_heads: 8, tokens, cells, ..BASE });
             }
+            for (tokens, cells) in [(20, 768), (77, 768), (77, 784)] {
+                check(device, Case { head, tokens, cells, streams: 2, window: 500, holes: &[1], ..BASE });
+            }
         }
     }
 }

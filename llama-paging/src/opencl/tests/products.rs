@@ -47,7 +47,7 @@ fn every_weight_type_for_one_token_and_for_ragged_batches() {
 #[test]
 fn rows_that_end_inside_a_tile() {
     for device in both() {
-        for (depth, tokens) in [(8, 1), (296, 3), (40, 70), (96, 33)] {
+        for (depth, tokens) in [(8, 1), (296, 3), (40, 70), (96, 33), (192, 65)] {
             agrees(device, &format!("depth {depth}"), 2e-3, |b| {
                 let (weights, x) = (b.random(GGML_TYPE_F16, [depth, 9, 1, 1]), b.floats([depth, tokens, 1, 1]));
                 op!(b, ggml_mul_mat(weights, x))

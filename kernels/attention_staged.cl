@@ -1,0 +1,68 @@
+// Attention for many queries on NVIDIA's matrix units. Eight warps share each cell, which is copied to
+// local memory while the cells before it are worked on.
+#include "warp_attention.cl"
+
+#define PIECES (HEAD / 8)       // of 16 bytes, in a key or a value
+#define STAGE (4096 / HEAD)     // cells in 8 KiB
+#define COPIES (STAGE * PIECES / 256)
+
+// Where pieces lie in a stage: shuffled within the row, so that the lanes of one read use different banks.
+INLINE uint key_slot(uint cell, uint piece) {
+    return cell * PIECES + (piece ^ cell % 2 * 4);
+}
+
+INLINE uint value_slot(uint cell, uint piece) {
+    return cell * PIECES + (piece ^ cell / 4 % 4 * 2);
+}
+
+KERNEL(256) attention_staged(Tensor q, Tensor k, Tensor v, Tensor mask, Plan plan) {
+    local uint4 keys[2][STAGE * PIECES], values[2][STAGE * PIECES];
+    uint id = get_local_id(0), kv_head = get_group_id(0) / plan.tiles;
+    Warp w;
+    begin(&w, q, mask, plan, get_group_id(0) % plan.tiles * 8 + id / 32, kv_head);
+    uint first = get_group_id(1) * plan.split_tokens, last = min(first + plan.split_tokens, k.ne[1]);
+    uint k_pitch = k.nb[1], v_pitch = v.nb[1];
+    ulong key_block = 0, value_block = 0;
+    uint4 next_bias[STAGE / 16];
+
+    // Each turn starts the copy of one stage, and works on the one before.
+    for (uint next = first; next <= last; next += STAGE) {
+        wait_for_copies();
+        barrier(CLK_LOCAL_MEM_FENCE);
+        uint4 bias[STAGE / 16];
+#pragma unroll
+        for (uint step = 0; step < STAGE / 16; step++) bias[step] = next == first ? (uint4)HIDDEN : next_bias[step];
+        uint filling = next / STAGE % 2;
+        if (next < last) {
+            if (next == first || next % BLOCK_TOKENS == 0) {
+                key_block = row_at(k, next / BLOCK_TOKENS * BLOCK_TOKENS, kv_head, get_group_id(2));
+                value_block = row_at(v, next / BLOCK_TOKENS * BLOCK_TOKENS, kv_head, get_group_id(2));
+            }
+#pragma unroll
+            for (uint i = 0; i < COPIES; i++) {
+                uint cell = (i * 256 + id) / PIECES, piece = id % PIECES, row = next % BLOCK_TOKENS + cell;
+                ulong key = key_block + (row * k_pitch + piece * 16), value = value_block + (row * v_pitch + piece * 16);
+                if (key_block != 0) start_copy(&keys[filling][key_slot(cell, piece)], key);
+                else keys[filling][key_slot(cell, piece)] = 0;
+                if (value_block != 0) start_copy(&values[filling][value_slot(cell, piece)], value);
+                else values[filling][value_slot(cell, piece)] = 0;
+            }
+#pragma unroll
+            for (uint step = 0; step < STAGE / 16; step++) next_bias[step] = mask_at(&w, next + 16 * step);
+        }
+#pragma unroll
+        for (uint step = 0; step < STAGE / 16; step++) {
+            if (!any_visible(bias[step])) continue;
+            Cells cells;
+#pragma unroll
+            for (uint i = 0; i < HEAD / 16; i++)
+                cells.keys[i % 2][i / 2] = keys[1 - filling][key_slot(16 * step + KEY_CELL + i % 2 * 2, i / 2 * 4 + T)];
+#pragma unroll
+            for (uint i = 0; i < WIDTH / 16; i++)
+                cells.values[i % 4][i / 4] =
+                    values[1 - filling][value_slot(16 * step + 4 * T + i % 4, w.first_element / 8 + i / 4 * 8 + G)];
+            attend(&w, &cells, bias[step], plan);
+        }
+    }
+    end(&w, plan);
+}
