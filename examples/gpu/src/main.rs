@@ -14,7 +14,7 @@ use llama_paging::model::LlamaModel;
 use llama_paging::model::params::LlamaModelParams;
 use llama_paging::opencl::{self, Device, Options};
 use llama_paging::token::LlamaToken;
-//PAGER use llama_paging::{Pager, PagerConfig};
+use llama_paging::{Pager, PagerConfig};
 use llama_paging_models::{Shape, Spec, Weights};
 
 /// Tokens that are timed one by one.
@@ -71,8 +71,8 @@ fn main() -> Result<()> {
     println!("device: {}", device.name());
     let run = Run { backend, device, shape: spec.shape, args: &args };
     run.measure(&path, "contiguous")?;
-    //PAGER let _pager = Pager::new(PagerConfig::new(&args.folder))?;
-    //PAGER run.measure(&path, "paged")?;
+    let _pager = Pager::new(PagerConfig::new(&args.folder))?;
+    run.measure(&path, "paged")?;
     Ok(())
 }
 

@@ -2,6 +2,7 @@
 
 mod absence;
 mod models;
+mod paging;
 mod sequences;
 
 use std::path::Path;

@@ -1,0 +1,150 @@
+//! Eviction and return on the device. The reference is always the same device with no pager.
+
+use llama_cpp_sys_2::LLAMA_FLASH_ATTN_TYPE_DISABLED;
+use llama_paging::context::params::LlamaContextParams;
+use llama_paging::model::LlamaModel;
+use llama_paging::opencl::{self, Device, Options};
+use llama_paging::{KvCodec, Pager, PagerConfig};
+use llama_paging_tests::*;
+
+use crate::sequences::rearrange;
+use crate::{assert_close, both_kinds, device, load_on};
+
+/// Evicts to 0, 25, 50 and 75% in turn, and checks that the device got the memory back.
+fn evictor(pager: &Pager, device: Device) -> impl FnMut() {
+    let mut quarters = (0..4).cycle();
+    move || {
+        pager.wait_until_restored().unwrap();
+        let (before, share) = (pager.stats().resident_bytes, quarters.next().unwrap());
+        let report = pager.evict_to(before * share / 4).unwrap();
+        let (stats, allocated) = (pager.stats(), device.allocated_bytes());
+        assert!(report.shortfall.is_none(), "{report:?}");
+        assert!(allocated <= stats.resident_bytes, "{allocated} bytes on the device are not counted: {stats:?}");
+        // Small tensors and the block tables stay.
+        assert!(stats.resident_bytes <= (before * share / 4).max(before / 20), "{share}/4 of {before}: {stats:?}");
+    }
+}
+
+fn talk(model: &LlamaModel, params: &LlamaContextParams, prompt: usize, between: impl FnMut()) -> Vec<f32> {
+    converse(&mut context(model, params.clone()), prompt, between)
+}
+
+fn survives_eviction(device: Device, spec: Spec, params: &LlamaContextParams) {
+    let expected = talk(&load_on(device, model_path(spec)), params, 600, || ());
+    let folder = scratch();
+    let pager = Pager::new(PagerConfig::new(folder.path())).unwrap();
+    let actual = talk(&load_on(device, model_path(spec)), params, 600, evictor(&pager, device));
+    assert_identical(&expected, &actual, spec.name());
+    assert!(pager.stats().bytes_read > 2 * spec.weight_bytes().unwrap(), "nothing was restored");
+}
+
+#[test]
+fn the_real_model_returns_bit_for_bit_and_agrees_with_the_cpu() {
+    let _turn = turn();
+    let (device, params) = (device(), context_params(512).with_n_threads_batch(2));
+    let cpu = load_with(real_model_path(), &Default::default());
+    let text = "The lighthouse keeper wrote down the weather, the ships and the oil that was left. ".repeat(16);
+    let text = cpu.vocab().tokenize(text.as_bytes(), true, false);
+    assert!(text.len() > 270, "the text fills a block");
+    let read = |model: &LlamaModel, between: &mut dyn FnMut()| {
+        let mut context = context(model, params.clone());
+        let mut all = decode(&mut context, &text[..258]);
+        for part in [258..266, 266..267, 267..269, 269..270] {
+            between();
+            all.extend(decode(&mut context, &text[part]));
+        }
+        all
+    };
+    let on_cpu = read(&cpu, &mut || ());
+    let never_evicted = read(&load_on(device, real_model_path()), &mut || ());
+    assert_close(&on_cpu, &never_evicted, 0.01, "SmolLM2-135M");
+    let vocabulary = cpu.n_vocab() as usize;
+    assert!(on_cpu.chunks(vocabulary).map(greedy).eq(never_evicted.chunks(vocabulary).map(greedy)));
+    drop(cpu);
+
+    let folder = scratch();
+    let pager = Pager::new(PagerConfig::new(folder.path())).unwrap();
+    let evicted = read(&load_on(device, real_model_path()), &mut evictor(&pager, device));
+    assert_identical(&never_evicted, &evicted, "SmolLM2-135M");
+}
+
+#[test]
+fn both_kinds_of_memory_return_bit_for_bit() {
+    let _turn = turn();
+    for device in both_kinds() {
+        survives_eviction(device, Spec::tiny(Family::Qwen3), &context_params(1024));
+        survives_eviction(device, Spec::tiny(Family::Gemma3), &context_params(1024).with_swa_full(false));
+        let transposed = context_params(1024).with_flash_attention_policy(LLAMA_FLASH_ATTN_TYPE_DISABLED);
+        survives_eviction(device, Spec::tiny(Family::Llama), &transposed);
+        assert_eq!(device.allocated_bytes() >> 20, 0, "the device keeps no more than its work space");
+    }
+}
+
+#[test]
+fn a_phone_gpus_kernels_return_bit_for_bit() {
+    let _turn = turn();
+    let device = opencl::enable_with(&Options::new().with_portable_kernels(true)).unwrap();
+    survives_eviction(device, Spec::tiny(Family::Exaone4).with_weights(Weights::Q4_K), &context_params(1024));
+}
+
+#[test]
+fn shift_copy_and_state_work_on_evicted_blocks() {
+    let _turn = turn();
+    let path = model_path(Spec::tiny(Family::Qwen3));
+    for device in both_kinds() {
+        for unified in [false, true] {
+            let expected = rearrange(&load_on(device, &path), unified, || ());
+            let folder = scratch();
+            let pager = Pager::new(PagerConfig::new(folder.path())).unwrap();
+            let actual = rearrange(&load_on(device, &path), unified, || drop(pager.evict_to(0).unwrap()));
+            assert_identical(&expected, &actual, format_args!("unified: {unified}"));
+        }
+    }
+}
+
+#[test]
+fn a_budget_below_the_working_set_streams_layers_through_the_device() {
+    let _turn = turn();
+    let spec = Spec::tiny(Family::Llama).with_shape(Shape { layers: 24, ..Shape::TINY });
+    let params = context_params(512).with_n_ubatch(64);
+    for device in both_kinds() {
+        let expected = talk(&load_on(device, model_path(spec)), &params, 100, || ());
+        let folder = scratch();
+        let pager = Pager::new(PagerConfig::new(folder.path())).unwrap();
+        let model = load_on(device, model_path(spec));
+        let mut context = context(&model, params.clone());
+        let budget = pager.least_budget() + (2 << 20);
+        assert!(budget < spec.weight_bytes().unwrap(), "{budget} bytes hold the whole model");
+        pager.set_budget(Some(budget)).unwrap();
+        let actual = converse(&mut context, 100, || {
+            let stats = pager.stats();
+            assert!(stats.resident_bytes.max(device.allocated_bytes()) <= budget, "over {budget}: {stats:?}");
+        });
+        assert_identical(&expected, &actual, "under a budget");
+    }
+}
+
+#[test]
+fn lossy_blocks_come_back_the_same_from_the_device_as_from_the_cpu() {
+    let _turn = turn();
+    let path = model_path(Spec::tiny(Family::Qwen3));
+    let ask = |device, between: &dyn Fn()| {
+        let model = load_on(device, &path);
+        let mut context = context(&model, context_params(1024));
+        decode(&mut context, &tokens(1, 600));
+        between();
+        decode(&mut context, &tokens(2, 8))
+    };
+    let exact = ask(device(), &|| ());
+    for (codec, share) in [(KvCodec::Q8, 0.02), (KvCodec::Q4, 0.3)] {
+        // Shared memory is decoded by the CPU, and plain buffers by the device.
+        let [first, second] = both_kinds().map(|device| {
+            let folder = scratch();
+            let pager = Pager::new(PagerConfig::new(folder.path()).with_kv_codec(codec)).unwrap();
+            ask(device, &|| drop(pager.evict_to(0).unwrap()))
+        });
+        assert_identical(&first, &second, format_args!("{codec:?}"));
+        assert!(max_difference(&exact, &first) > 0.0, "{codec:?} lost nothing, so it was not used");
+        assert_close(&exact, &first, share, format_args!("{codec:?}"));
+    }
+}
