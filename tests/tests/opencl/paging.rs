@@ -130,8 +130,9 @@ fn lossy_blocks_come_back_the_same_from_the_device_as_from_the_cpu() {
     let path = model_path(Spec::tiny(Family::Qwen3));
     let ask = |device, between: &dyn Fn()| {
         let model = load_on(device, &path);
-        let mut context = context(&model, context_params(1024));
-        decode(&mut context, &tokens(1, 600));
+        let mut context = context(&model, context_params(1280));
+        // Q4 spares the first block and the latest ones.
+        decode(&mut context, &tokens(1, 1100));
         between();
         decode(&mut context, &tokens(2, 8))
     };
