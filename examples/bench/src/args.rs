@@ -1,0 +1,223 @@
+//! The command line.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use clap::{ValueEnum, value_parser};
+use serde::{Deserialize, Serialize};
+
+/// Measure the time to the first token after memory was given back, beside stock llama.cpp
+#[derive(Debug, clap::Args)]
+#[command(args_conflicts_with_subcommands = true)]
+pub struct Args {
+    #[command(subcommand)]
+    pub(crate) command: Option<Command>,
+    #[command(flatten)]
+    pub(crate) common: Common,
+    #[command(flatten)]
+    pub(crate) returns: Returns,
+}
+
+#[derive(Debug, clap::Subcommand)]
+pub(crate) enum Command {
+    /// Run with too little memory, in a cgroup that is made and removed
+    Pressure(Pressure),
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Pressure {
+    /// What to measure [default: all]
+    #[arg(long, value_enum, value_delimiter = ',')]
+    pub parts: Vec<Part>,
+    /// How often the hog grows and leaves
+    #[arg(long, default_value_t = 10, value_parser = value_parser!(u32).range(1..=50))]
+    pub rounds: u32,
+    /// How much of the cgroup's limit the hog takes
+    #[arg(long, value_name = "PERCENT", default_value_t = 80, value_parser = value_parser!(u8).range(1..100))]
+    pub hog: u8,
+    /// How fast the hog grows, in MiB a second
+    #[arg(long, value_name = "RATE", default_value_t = 1000, value_parser = value_parser!(u32).range(1..))]
+    pub hog_rate: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Part {
+    /// Rounds survived beside a memory hog, with and without swap
+    Survival,
+    /// Peak memory against the budget
+    Peak,
+    /// Tokens a second with memory for half the model
+    Streaming,
+    /// Bytes read a token by a mixture of experts; --model must be one, if it is given
+    Experts,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Common {
+    /// A GGUF file [default: seeded weights in the shape of --shape]
+    #[arg(short, long, global = true, value_name = "FILE", conflicts_with_all = ["shape", "weights"])]
+    pub model: Option<PathBuf>,
+    /// The shape of the generated model
+    #[arg(long, global = true, value_enum, default_value_t = Shape::Qwen3)]
+    pub shape: Shape,
+    /// The type of the generated model's weights
+    #[arg(long, global = true, value_enum, default_value_t = Weights::F16)]
+    pub weights: Weights,
+    /// Tokens in the conversation [default: 8192, or 32768 with OpenCL]
+    #[arg(short, long, global = true, value_name = "TOKENS", value_parser = value_parser!(u32).range(1..=1 << 20))]
+    pub context: Option<u32>,
+    /// Prefill this many tokens and repeat their KV to fill the context
+    #[arg(long, global = true, value_name = "TOKENS", default_value_t = 512, value_parser = value_parser!(u32).range(1..))]
+    pub tile: u32,
+    /// Compute threads [default: one a core]
+    #[arg(short, long, global = true, value_parser = value_parser!(u16).range(1..))]
+    pub threads: Option<u16>,
+    /// Samples of each measurement
+    #[arg(short, long, global = true, default_value_t = 3, value_parser = value_parser!(u16).range(1..=1000))]
+    pub repeats: u16,
+    /// Where generated models and state files are kept, on the disk to measure [default: ~/.cache/llama-paging/bench]
+    #[arg(long, global = true, value_name = "DIR", env = "LLAMA_PAGING_BENCH_DIR")]
+    pub work_dir: Option<PathBuf>,
+    /// Print JSON and not tables
+    #[arg(long, global = true)]
+    pub json: bool,
+    /// Also write the tables, the JSON and any SVG plots into this folder
+    #[arg(short, long, global = true, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+}
+
+impl Common {
+    pub fn threads(&self) -> u16 {
+        let cores = || std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
+        self.threads.unwrap_or_else(|| cores().try_into().unwrap_or(u16::MAX))
+    }
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Returns {
+    /// Where the layers run
+    #[arg(long, value_enum, default_value_t = Device::Cpu)]
+    pub device: Device,
+    /// What to measure [default: all, or reload,partial,ours,speed with OpenCL]
+    #[arg(long, value_enum, value_delimiter = ',')]
+    pub methods: Vec<Method>,
+    /// Percentages of the weights and KV cache to keep in memory
+    #[arg(long, value_delimiter = ',', default_value = "0,25,50,75,100", value_parser = value_parser!(u8).range(..=100))]
+    pub points: Vec<u8>,
+    /// Codecs for evicted KV [default: exact, or exact,q8,q4 with OpenCL]
+    #[arg(long, value_enum, value_delimiter = ',')]
+    pub kv_codec: Vec<Codec>,
+    /// The attention kernel of partial, serial, ours and prefetch [default: block, or flash with OpenCL]
+    #[arg(long, value_enum)]
+    pub attention: Option<Attention>,
+    /// Flash attention settings to try for stock and for defaults [default: on,off, or on with OpenCL]
+    #[arg(long, value_enum, value_delimiter = ',')]
+    pub flash_attn: Vec<Switch>,
+    /// mmap settings to try for stock's cold reload
+    #[arg(long, value_enum, value_delimiter = ',', default_value = "on,off")]
+    pub mmap: Vec<Switch>,
+    /// Tokens in the question
+    #[arg(long, value_name = "TOKENS", default_value_t = 8, value_parser = value_parser!(u32).range(1..=512))]
+    pub question: u32,
+    /// Run stock on the GPU back end of this build of llama-paging-bench, such as one with CUDA
+    #[arg(long, value_name = "PROGRAM")]
+    pub peer: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Method {
+    /// Stock, never evicted
+    Resident,
+    /// Stock, loading the model and a state file from cold files
+    Reload,
+    /// Stock, paged out by the operating system; needs swap
+    OsPaging,
+    /// Partial offload: uncompressed on flash, and read before the question is computed
+    Partial,
+    /// The pager without overlap
+    Serial,
+    /// The pager
+    Ours,
+    /// The pager with the library's defaults, fully evicted
+    Defaults,
+    /// The pager after prefetch has finished, against never evicted
+    Prefetch,
+    /// Giving all memory back, against stock's save and sync
+    Evict,
+    /// Tokens a second with nothing evicted, against stock
+    Speed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Shape {
+    /// Qwen3-0.6B
+    Qwen3,
+    /// EXAONE-4.0-1.2B
+    Exaone4,
+    /// A few megabytes, to try the benchmark itself
+    Tiny,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Weights {
+    F16,
+    #[value(name = "q8_0")]
+    Q8_0,
+    #[value(name = "q4_0")]
+    Q4_0,
+    #[value(name = "q4_k_m")]
+    Q4KM,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Device {
+    #[default]
+    Cpu,
+    Opencl,
+    /// The GPU back end that a peer's llama.cpp was built with.
+    #[value(skip)]
+    Native,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Codec {
+    #[default]
+    Exact,
+    Q8,
+    Q4,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Attention {
+    /// This crate's block-wise kernel for the CPU
+    Block,
+    /// Flash attention
+    Flash,
+    /// Flash attention off
+    Plain,
+}
+
+impl Attention {
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Block => "block kernel",
+            Self::Flash => "flash attention on",
+            Self::Plain => "flash attention off",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Switch {
+    On,
+    Off,
+}
+
+/// A value as it is typed on the command line.
+pub(crate) fn name(value: impl ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+}

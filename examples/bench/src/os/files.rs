@@ -1,0 +1,64 @@
+//! The page cache.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use memmap2::MmapRaw;
+
+use super::memory;
+
+/// Drops a file from the page cache, but for the pages that a process has mapped.
+pub(crate) fn make_cold(path: &Path) -> Result<()> {
+    let drop_cache = || {
+        let file = File::open(path)?;
+        file.sync_all()?;
+        // SAFETY: the descriptor is open, and the call touches no memory.
+        match unsafe { libc::posix_fadvise(file.as_raw_fd(), 0, 0, libc::POSIX_FADV_DONTNEED) } {
+            0 => Ok(()),
+            code => Err(io::Error::from_raw_os_error(code)),
+        }
+    };
+    drop_cache().with_context(|| format!("cannot drop {} from the page cache", path.display()))
+}
+
+/// Reads a file into the page cache, at this process's expense.
+pub(crate) fn make_warm(path: &Path) -> Result<()> {
+    make_cold(path)?;
+    let read =
+        File::open(path).and_then(|file| io::copy(&mut io::BufReader::with_capacity(1 << 20, file), &mut io::sink()));
+    read.map(drop).with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// How much of a file the page cache holds.
+pub(crate) fn cached_bytes(path: &Path) -> Result<u64> {
+    let count = || {
+        let file = File::open(path)?;
+        if file.metadata()?.len() == 0 {
+            return Ok(0);
+        }
+        let map: MmapRaw = memmap2::MmapOptions::new().map_raw_read_only(&file)?;
+        memory::resident_pages(map.as_ptr() as usize, map.len()).map(|pages| (pages * memory::page_size()) as u64)
+    };
+    count().with_context(|| format!("cannot count the cached pages of {}", path.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn a_written_file_is_cached_until_it_is_made_cold() {
+        // Beside the test program, since the temporary folder may be a tmpfs.
+        let mut file = tempfile::NamedTempFile::new_in(std::env::current_exe().unwrap().parent().unwrap()).unwrap();
+        assert_eq!(cached_bytes(file.path()).unwrap(), 0);
+        file.write_all(&vec![1; 1 << 20]).unwrap();
+        assert_eq!(cached_bytes(file.path()).unwrap(), 1 << 20);
+        make_cold(file.path()).unwrap();
+        assert_eq!(cached_bytes(file.path()).unwrap(), 0);
+    }
+}

@@ -1,0 +1,89 @@
+//! Results as tables and targets.
+
+use super::Results;
+use super::survival::{Ending, Run, Survival, label};
+use crate::report::table::table;
+use crate::report::target::Bound::{AtLeast, AtMost};
+use crate::report::target::Unit::{Count, Ratio, Share};
+use crate::report::target::{Target, targets_table};
+use crate::summary::mib;
+
+pub(super) fn targets(results: &Results) -> Vec<Target> {
+    let survival = results.survival.as_ref();
+    let run = |paged, swap| survival?.runs.iter().find(|run| (run.paged, run.swap) == (paged, swap));
+    // Surviving a pressure that stock survives too shows nothing.
+    let kills_stock = run(false, false).is_some_and(|stock| stock.ending == Some(Ending::Killed));
+    let survived = |swap| run(true, swap).filter(|_| kills_stock).map(|run| f64::from(run.survived));
+    let rounds = AtLeast(survival.map_or(10, |survival| survival.rounds).into());
+
+    let over = results
+        .peak
+        .as_ref()
+        .map(|peak| peak.peak_bytes.saturating_sub(peak.fixed_bytes) as f64 / peak.budget_bytes as f64 - 1.0);
+    let speed =
+        results.streaming.as_ref().map(|both| both.ours.tokens_per_second.median / both.stock.tokens_per_second.median);
+    let read =
+        results.experts.as_ref().map(|experts| experts.routed.read_bytes as f64 / experts.routed.missing_bytes as f64);
+    vec![
+        Target::new("rounds survived at a pressure that kills stock", rounds, Count, survived(false)),
+        Target::new("rounds survived at that pressure, with swap", rounds, Count, survived(true)),
+        Target::new("peak over the budget, the fixed cost aside", AtMost(0.05), Share, over),
+        Target::new("tokens/s with memory for half the model, against stock", AtLeast(2.0), Ratio, speed),
+        Target::new("bytes read, against the missing experts picked", AtMost(1.2), Ratio, read),
+    ]
+}
+
+pub(super) fn tables(results: &Results) -> String {
+    let Results { model, conversation, processor, threads, .. } = results;
+    let mut text = format!("{model}; {conversation}.\n{processor}, {threads} threads.\n");
+    text += &results.survival.as_ref().map(survival).unwrap_or_default();
+
+    let mut rows = Vec::new();
+    if let Some(peak) = &results.peak {
+        let what = format!("peak with a budget of {}", mib(peak.budget_bytes));
+        rows.push([what, format!("{}, of which {} is fixed", mib(peak.peak_bytes), mib(peak.fixed_bytes))]);
+    }
+    if let Some(both) = &results.streaming {
+        let ours = format!("ours with a budget of {}", mib(both.budget_bytes));
+        for (who, pace) in [("stock with mmap", &both.stock), (&ours, &both.ours)] {
+            let (rate, read) = (pace.tokens_per_second.rate(), mib(pace.read_bytes_per_token));
+            let what = format!("{who}, under a limit of {}", mib(both.limit_bytes));
+            rows.push([what, format!("{rate} tokens/s, {read} read a token")]);
+        }
+    }
+    if let Some(experts) = &results.experts {
+        let [picked, missing, read] =
+            [experts.routed.picked_bytes, experts.routed.missing_bytes, experts.routed.read_bytes].map(mib);
+        let what = format!("{} with a budget of {}", experts.model, mib(experts.budget_bytes));
+        rows.push([what, format!("a token picks {picked}, misses {missing} and reads {read}")]);
+    }
+    text + &table(["what", "measured"], rows) + &targets_table(&results.targets)
+}
+
+fn survival(survival: &Survival) -> String {
+    let [limit, hog, rate, swap] =
+        [survival.limit_bytes, survival.hog_bytes, survival.hog_bytes_per_second, survival.swap_bytes].map(mib);
+    let swap = if survival.runs.iter().any(|run| run.swap) {
+        format!("Runs with swap may use {swap} of it.")
+    } else {
+        format!("The runs with swap were left out: there is not {swap} of it free.")
+    };
+    let row = |run: &Run| {
+        let if_any = |text: String| if run.survived > 0 { text } else { String::new() };
+        let ending = match run.ending {
+            Some(Ending::Killed) => ", then killed",
+            Some(Ending::WrongLogits) => ", then WRONG LOGITS",
+            None => "",
+        };
+        [
+            label(run.paged, run.swap),
+            format!("{} of {}{ending}", run.survived, survival.rounds),
+            if_any(run.first_token.time()),
+            if_any(mib(run.memory_before_bytes)),
+            if run.zram_bytes > 0 { mib(run.zram_bytes) } else { String::new() },
+        ]
+    };
+    let header = ["chat", "rounds survived", "next token under pressure", "memory between rounds", "zram, uncharged"];
+    format!("A cgroup (v{}) of {limit}, and a hog that grows to {hog} at {rate}/s. {swap}\n", survival.cgroup_version)
+        + &table(header, survival.runs.iter().map(row))
+}

@@ -1,0 +1,174 @@
+//! A chat and a memory hog under one limit.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::start_in;
+use crate::args::{Attention, Device, Pressure};
+use crate::os::cgroup::Cgroup;
+use crate::os::{files, memory};
+use crate::report::Progress;
+use crate::summary::{Summary, median_bytes};
+use crate::worker::{Decoded, Died, Held, Paging, Request, Worker};
+use crate::workload::Workload;
+
+/// Shorter than the monitor's default, so that the chat takes its memory back between rounds.
+const CALM: Duration = Duration::from_millis(250);
+const LONGEST_RECOVERY: Duration = Duration::from_secs(10);
+
+#[derive(Debug, Serialize)]
+pub(super) struct Survival {
+    pub cgroup_version: u8,
+    pub limit_bytes: u64,
+    pub hog_bytes: u64,
+    pub hog_bytes_per_second: u64,
+    /// For the runs with swap, which are left out where there is not this much.
+    pub swap_bytes: u64,
+    pub rounds: u32,
+    pub runs: Vec<Run>,
+}
+
+#[derive(Debug, Serialize)]
+pub(super) struct Run {
+    pub paged: bool,
+    pub swap: bool,
+    /// Rounds that both processes outlived, with the logits of a run under no pressure.
+    pub survived: u32,
+    pub ending: Option<Ending>,
+    /// The next token, with the hog at its largest.
+    pub first_token: Summary,
+    /// What the cgroup was charged for the chat before the hog came.
+    pub memory_before_bytes: u64,
+    /// RAM that zram took with the hog at its largest. The cgroup is not charged for it.
+    pub zram_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Ending {
+    Killed,
+    WrongLogits,
+}
+
+struct Round {
+    logits: u64,
+    first_token: f64,
+    memory_before_bytes: u64,
+    zram_bytes: u64,
+}
+
+/// In every other round, the chat is generating while the hog grows.
+fn reply(round: u32) -> Request {
+    Request::Decode { tokens: if round % 2 == 1 { 8 } else { 1 }, batch: 1, keep: true }
+}
+
+const NEXT_TOKEN: Request = Request::Decode { tokens: 1, batch: 1, keep: true };
+
+pub(super) fn measure(workload: &Workload, args: &Pressure, progress: &Progress) -> Result<Survival> {
+    let state = workload.state(Attention::Flash, progress)?;
+    progress.say("the conversation under no pressure");
+    let mut stock = Worker::spawn(None)?;
+    stock.open(&workload.setup(Device::Cpu, Attention::Flash, None))?;
+    stock.call::<f64>(&Request::Load(state.clone()))?;
+    let mut expected = Vec::new();
+    for round in 0..args.rounds {
+        stock.call::<Decoded>(&reply(round))?;
+        expected.push(stock.call::<Decoded>(&NEXT_TOKEN)?.logits);
+    }
+    let limit_bytes = stock.charged_bytes()? * 7 / 5;
+    drop(stock);
+
+    let mut survival = Survival {
+        cgroup_version: Cgroup::create()?.version(),
+        limit_bytes,
+        hog_bytes: limit_bytes * u64::from(args.hog) / 100,
+        hog_bytes_per_second: u64::from(args.hog_rate) << 20,
+        swap_bytes: limit_bytes / 2,
+        rounds: args.rounds,
+        runs: Vec::new(),
+    };
+    for (swap, paged) in [(false, false), (false, true), (true, false), (true, true)] {
+        if !swap || memory::free_swap_bytes() >= survival.swap_bytes {
+            let run = survival.run(workload, &state, (paged, swap), &expected, progress)?;
+            survival.runs.push(run);
+        }
+    }
+    Ok(survival)
+}
+
+impl Survival {
+    fn run(
+        &self,
+        workload: &Workload,
+        state: &Path,
+        (paged, swap): (bool, bool),
+        expected: &[u64],
+        progress: &Progress,
+    ) -> Result<Run> {
+        let cgroup = Cgroup::create()?;
+        cgroup.limit(self.limit_bytes, if swap { self.swap_bytes } else { 0 })?;
+        files::make_warm(state)?;
+        let paging = paged.then(|| Paging { monitor: Some(CALM), ..Paging::default() });
+        let mut chat = start_in(&cgroup, &workload.setup(Device::Cpu, Attention::Flash, paging))?;
+        // Like an app in the background, the chat is the first to be killed.
+        fs::write(format!("/proc/{}/oom_score_adj", chat.pid()), "1000")?;
+        chat.call::<f64>(&Request::Load(state.to_owned()))?;
+        let whole = chat.call::<Held>(&Request::Settle)?.weights_and_kv;
+
+        let (mut rounds, mut ending) = (Vec::new(), None);
+        for (round, &expected) in (0..).zip(expected) {
+            progress.say(format!("{}: round {} of {}", label(paged, swap), round + 1, self.rounds));
+            match self.round(round, &cgroup, &mut chat, whole) {
+                Ok(round) if round.logits == expected => rounds.push(round),
+                Ok(_) => ending = Some(Ending::WrongLogits),
+                Err(error) if error.is::<Died>() && cgroup.kills()? > 0 => ending = Some(Ending::Killed),
+                Err(error) => return Err(error),
+            }
+            if ending.is_some() {
+                break;
+            }
+        }
+        Ok(Run {
+            paged,
+            swap,
+            survived: rounds.len().try_into()?,
+            ending,
+            first_token: Summary::of(rounds.iter().map(|round| round.first_token)),
+            memory_before_bytes: median_bytes(rounds.iter().map(|round| round.memory_before_bytes)),
+            zram_bytes: median_bytes(rounds.iter().map(|round| round.zram_bytes)),
+        })
+    }
+
+    fn round(&self, round: u32, cgroup: &Cgroup, chat: &mut Worker, whole: u64) -> Result<Round> {
+        // Each round starts with the chat at full size, and counts as new pressure.
+        let start = Instant::now();
+        while chat.call::<Held>(&Request::Stats)?.weights_and_kv < whole && start.elapsed() < LONGEST_RECOVERY {
+            thread::sleep(CALM / 5);
+        }
+        thread::sleep(2 * CALM);
+        let (memory_before_bytes, zram_before) = (cgroup.usage()?, memory::zram_bytes());
+
+        let mut hog = Worker::spawn(None)?;
+        cgroup.add(hog.pid())?;
+        hog.send(&Request::Hog { bytes: self.hog_bytes, bytes_per_second: self.hog_bytes_per_second })?;
+        if round % 2 == 1 {
+            // By now the hog is about to use up what was free.
+            thread::sleep(Duration::from_secs_f64(self.hog_bytes as f64 / self.hog_bytes_per_second as f64 / 8.0));
+        }
+        chat.call::<Decoded>(&reply(round))?;
+        hog.receive::<()>()?;
+        let zram_bytes = memory::zram_bytes().saturating_sub(zram_before);
+        let token: Decoded = chat.call(&NEXT_TOKEN)?;
+        // Fails if the hog was killed in the chat's place.
+        hog.call::<()>(&Request::Hog { bytes: 0, bytes_per_second: 1 })?;
+        Ok(Round { logits: token.logits, first_token: token.seconds, memory_before_bytes, zram_bytes })
+    }
+}
+
+pub(super) fn label(paged: bool, swap: bool) -> String {
+    format!("{}, {} swap", if paged { "ours" } else { "stock" }, if swap { "with" } else { "no" })
+}

@@ -1,0 +1,316 @@
+//! The measurements.
+
+use std::fs;
+
+use anyhow::Result;
+
+use super::plan::Plan;
+use super::results::{Evict, Paged, Phase, Prefetch, Results, Row, Speed, Timeline, kept_bytes, label};
+use crate::args::{Attention, Codec, Device, Method};
+use crate::os::read_rate::ReadRate;
+use crate::os::{self, files, memory};
+use crate::report::Progress;
+use crate::summary::{Summary, median, median_bytes, mib};
+use crate::worker::{Decoded, Evicted, Held, Paging, Request, Setup, Worker};
+use crate::workload::Workload;
+
+/// Comparisons to within a few percent take this many times the samples.
+const FINE: u16 = 5;
+
+/// One question.
+struct Sample {
+    answer: Decoded,
+    memory_bytes: u64,
+    read_bytes: u64,
+    paged: Option<Paged>,
+}
+
+pub(super) struct Bench<'a> {
+    plan: &'a Plan,
+    workload: &'a Workload,
+    progress: &'a Progress,
+    pub results: Results,
+}
+
+impl<'a> Bench<'a> {
+    pub fn new(plan: &'a Plan, workload: &'a Workload, progress: &'a Progress) -> Result<Self> {
+        let mut results = Results {
+            model: workload.name.clone(),
+            conversation: workload.describe_conversation(),
+            context: workload.context,
+            question: plan.question,
+            processor: os::processor(),
+            threads: workload.threads,
+            repeats: plan.repeats,
+            device: plan.device,
+            peer: plan.peer.is_some(),
+            ..Results::default()
+        };
+        files::make_cold(&workload.model)?;
+        if let cached @ 1.. = files::cached_bytes(&workload.model)? {
+            results.notes.push(format!(
+                "The system says that {} of the model stay in the page cache, as on a tmpfs or when another process \
+                 has it mapped. Cold times may be too low, and memory too high.",
+                mib(cached)
+            ));
+        }
+        Ok(Self { plan, workload, progress, results })
+    }
+
+    pub fn finish(mut self) -> Result<Results> {
+        self.results.read_rate =
+            self.results.read_rate.map(|rate| rate.measure_again(&self.workload.model)).transpose()?;
+        self.results.set_floors();
+        Ok(self.results)
+    }
+
+    pub fn resident(&mut self, attention: Attention) -> Result<()> {
+        let mut worker = self.conversation(attention, None)?;
+        let samples = self.repeat(|bench| bench.ask(&mut worker))?;
+        self.record(Method::Resident, attention, Codec::Exact, 100, &samples);
+        Ok(())
+    }
+
+    pub fn reload(&mut self, attention: Attention, mmap: bool) -> Result<()> {
+        let state = self.workload.state(attention, self.progress)?;
+        let samples = self.repeat(|bench| {
+            files::make_cold(&bench.workload.model)?;
+            files::make_cold(&state)?;
+            let (mut worker, opening) = bench.start(attention, None, mmap)?;
+            let loading: f64 = worker.call(&Request::Load(state.clone()))?;
+            let mut answer: Decoded = worker.call(&bench.question())?;
+            answer.seconds += opening + loading;
+            let read_bytes = worker.traffic().unwrap_or_default().read;
+            Ok(Sample { answer, memory_bytes: 0, read_bytes, paged: None })
+        })?;
+        self.record(Method::Reload, attention, Codec::Exact, 0, &samples).mmap = mmap;
+        Ok(())
+    }
+
+    pub fn os_paging(&mut self, attention: Attention) -> Result<()> {
+        let needed = self.workload.state(attention, self.progress)?.metadata()?.len();
+        if memory::free_swap_bytes() < needed {
+            let note = "OS paging was left out: there is not enough free swap for the KV cache.";
+            self.results.notes.retain(|other| other != note);
+            self.results.notes.push(note.to_owned());
+            return Ok(());
+        }
+        let mut worker = self.conversation(attention, None)?;
+        let zram_before = memory::zram_bytes();
+        let samples = self.repeat(|bench| {
+            // The kernel passes over pages that are on their way between its lists.
+            for _ in 0..2 {
+                worker.call::<()>(&Request::PageOut)?;
+                files::make_cold(&bench.workload.model)?;
+            }
+            let in_zram = memory::zram_bytes().saturating_sub(zram_before);
+            let sample = bench.ask(&mut worker)?;
+            Ok(Sample { memory_bytes: sample.memory_bytes + in_zram, ..sample })
+        })?;
+        self.record(Method::OsPaging, attention, Codec::Exact, 0, &samples);
+        Ok(())
+    }
+
+    /// Every point of one configuration of the pager. Rounds go over all points, so that drift
+    /// falls on them alike.
+    pub fn sweep(&mut self, method: Method, attention: Attention, codec: Codec) -> Result<()> {
+        if method == Method::Ours && self.results.read_rate.is_none() {
+            self.results.read_rate = Some(ReadRate::measure(&self.workload.model)?);
+        }
+        let no_overlap = matches!(method, Method::Partial | Method::Serial);
+        let paging = Paging { codec, no_overlap, no_compressed_tier: method == Method::Partial, ..Paging::default() };
+        let mut worker = self.conversation(attention, Some(paging))?;
+        let held: Held = worker.call(&Request::Settle)?;
+        let total = *self.results.weights_and_kv_bytes.get_or_insert(held.weights_and_kv);
+
+        // Before any eviction, since a lossy codec changes the cache.
+        let resident = self.repeat(|bench| bench.ask(&mut worker))?;
+        if codec != Codec::Exact {
+            // The first eviction encodes every block, and a device compiles the codec's kernels.
+            self.evict_and_ask(&mut worker, 0)?;
+            self.evict_and_ask(&mut worker, total / 2)?;
+        }
+        let points = if method == Method::Defaults { &[0][..] } else { &self.plan.points };
+        let mut samples: Vec<_> = points.iter().map(|_| Vec::new()).collect();
+        for _ in 0..self.plan.repeats {
+            for (&percent, samples) in points.iter().zip(&mut samples) {
+                samples.push(self.evict_and_ask(&mut worker, kept_bytes(total, percent))?);
+                if method == Method::Ours
+                    && self.results.timeline.is_none()
+                    && samples.len() == usize::from(self.plan.repeats)
+                {
+                    let (label, spans) = (label(method, attention, codec, true), worker.call(&Request::Timeline)?);
+                    self.results.timeline = Some(Timeline { label, kept_percent: percent, spans });
+                }
+            }
+        }
+        for (&percent, samples) in points.iter().zip(&samples) {
+            self.record(method, attention, codec, percent, samples);
+        }
+        self.record(method, attention, codec, 100, &resident);
+        Ok(())
+    }
+
+    pub fn prefetch(&mut self) -> Result<()> {
+        let mut worker = self.conversation(self.plan.attention, Some(Paging::default()))?;
+        let (mut resident, mut prefetched) = (Vec::new(), Vec::new());
+        for _ in 0..self.plan.repeats * FINE {
+            worker.call::<Evicted>(&Request::Evict(0))?;
+            worker.call::<Held>(&Request::Settle)?;
+            prefetched.push(worker.call::<Decoded>(&self.question())?.seconds);
+            resident.push(worker.call::<Decoded>(&self.question())?.seconds);
+        }
+        self.results.prefetch = Some(Prefetch { resident: Summary::of(resident), prefetched: Summary::of(prefetched) });
+        Ok(())
+    }
+
+    pub fn evict(&mut self) -> Result<()> {
+        let mut stock = self.conversation(Attention::Flash, None)?;
+        let (file, mut stock_file_bytes) = (self.workload.scratch("saved.state"), 0);
+        let stock_save = Summary::of(self.repeat(|_| {
+            let seconds = stock.call(&Request::Save(file.clone()))?;
+            stock_file_bytes = file.metadata()?.len();
+            fs::remove_file(&file)?;
+            Ok(seconds)
+        })?);
+        drop(stock);
+
+        let mut worker = self.conversation(Attention::Flash, Some(Paging::default()))?;
+        worker.call::<Held>(&Request::Settle)?;
+        let memory_before_bytes = worker.charged_bytes()?;
+        let samples = self.repeat(|bench| bench.evict_and_ask(&mut worker, 0))?;
+        let before = written_bytes(&mut worker)?;
+        worker.call::<Evicted>(&Request::Evict(0))?;
+        worker.call::<Decoded>(&self.question())?;
+        worker.call::<Evicted>(&Request::Evict(0))?;
+        self.results.evict = Some(Evict {
+            stock_save,
+            stock_file_bytes,
+            evict: Summary::of(samples.iter().filter_map(|sample| Some(sample.paged?.evicting))),
+            memory_before_bytes,
+            memory_after_bytes: median_bytes(samples.iter().map(|sample| sample.memory_bytes)),
+            rewritten_bytes: written_bytes(&mut worker)? - before,
+        });
+        Ok(())
+    }
+
+    /// Stock and the pager take turns, each in its own process.
+    pub fn speed(&mut self) -> Result<()> {
+        let state = self.workload.state(Attention::Flash, self.progress)?;
+        let mut workers = [
+            self.start(Attention::Flash, None, true)?.0,
+            self.start(Attention::Flash, Some(Paging::default()), true)?.0,
+        ];
+        let (prompt, reply) = if self.plan.device == Device::Cpu { (64, 4) } else { (512, 32) };
+        for (phase, tokens, batch) in
+            [(Phase::Prefill, prompt, prompt), (Phase::Decode, 2 * reply, 1), (Phase::DecodeInContext, reply, 1)]
+        {
+            let request = Request::Decode { tokens, batch, keep: false };
+            for worker in &mut workers {
+                if phase == Phase::DecodeInContext {
+                    worker.call::<f64>(&Request::Load(state.clone()))?;
+                }
+                worker.call::<Decoded>(&request)?;
+                worker.call::<Held>(&Request::Settle)?;
+            }
+            let mut rates = [Vec::new(), Vec::new()];
+            for round in 0..usize::from(self.plan.repeats * FINE) {
+                for side in [round % 2, 1 - round % 2] {
+                    rates[side].push(f64::from(tokens) / workers[side].call::<Decoded>(&request)?.seconds);
+                }
+            }
+            let ratio = median(rates[0].iter().zip(&rates[1]).map(|(stock, ours)| ours / stock));
+            let [stock, ours] = rates.map(Summary::of);
+            self.results.speeds.push(Speed { phase, stock, ours, ratio });
+        }
+        Ok(())
+    }
+
+    /// A fresh worker with an empty context, and the time that it took to open.
+    fn start(&mut self, attention: Attention, paging: Option<Paging>, mmap: bool) -> Result<(Worker, f64)> {
+        let peer = self.plan.peer.as_deref().filter(|_| paging.is_none());
+        let device = if peer.is_some() { Device::Native } else { self.plan.device };
+        let mut worker = Worker::spawn(peer)?;
+        let opened = worker.open(&Setup { mmap, ..self.workload.setup(device, attention, paging) })?;
+        let name = if paging.is_some() { &mut self.results.device_name } else { &mut self.results.stock_device_name };
+        *name = Some(opened.device);
+        Ok((worker, opened.seconds))
+    }
+
+    /// A fresh worker that holds the conversation and has answered the question once.
+    fn conversation(&mut self, attention: Attention, paging: Option<Paging>) -> Result<Worker> {
+        let state = self.workload.state(attention, self.progress)?;
+        if paging.is_some() {
+            files::make_cold(&self.workload.model)?;
+        }
+        let (mut worker, _) = self.start(attention, paging, true)?;
+        worker.call::<f64>(&Request::Load(state))?;
+        worker.call::<Decoded>(&self.question())?;
+        Ok(worker)
+    }
+
+    fn repeat<T>(&mut self, mut sample: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+        (0..self.plan.repeats).map(|_| sample(self)).collect()
+    }
+
+    fn question(&self) -> Request {
+        Request::Decode { tokens: self.plan.question, batch: self.plan.question, keep: false }
+    }
+
+    fn ask(&self, worker: &mut Worker) -> Result<Sample> {
+        let (memory_bytes, before) = (worker.charged_bytes()?, worker.traffic().unwrap_or_default());
+        let answer = worker.call(&self.question())?;
+        let read_bytes = worker.traffic().unwrap_or_default().read - before.read;
+        Ok(Sample { answer, memory_bytes, read_bytes, paged: None })
+    }
+
+    fn evict_and_ask(&self, worker: &mut Worker, keep: u64) -> Result<Sample> {
+        worker.call::<Held>(&Request::Settle)?;
+        let evicted: Evicted = worker.call(&Request::Evict(keep))?;
+        let before: Held = worker.call(&Request::Stats)?;
+        let sample = self.ask(worker)?;
+        let after: Held = worker.call(&Request::Stats)?;
+        let paged = Paged {
+            resident_bytes: before.resident,
+            compressed_bytes: before.compressed,
+            device_bytes: before.device,
+            predicted: evicted.predicted_return,
+            stalled: after.stalled - before.stalled,
+            evicting: evicted.seconds,
+        };
+        // Some sandboxes count no reads.
+        let read_bytes = if sample.read_bytes == 0 { after.read - before.read } else { sample.read_bytes };
+        Ok(Sample { read_bytes, paged: Some(paged), ..sample })
+    }
+
+    fn record(&mut self, method: Method, attention: Attention, codec: Codec, kept: u8, samples: &[Sample]) -> &mut Row {
+        let paged: Vec<_> = samples.iter().filter_map(|sample| sample.paged).collect();
+        let index = self.results.returns.len();
+        self.results.returns.push(Row {
+            method,
+            attention,
+            codec,
+            mmap: true,
+            kept_percent: kept,
+            first_token: Summary::of(samples.iter().map(|sample| sample.answer.seconds)),
+            memory_bytes: median_bytes(samples.iter().map(|sample| sample.memory_bytes)),
+            read_bytes: median_bytes(samples.iter().map(|sample| sample.read_bytes)),
+            paged: (!paged.is_empty()).then(|| Paged {
+                resident_bytes: median_bytes(paged.iter().map(|paged| paged.resident_bytes)),
+                compressed_bytes: median_bytes(paged.iter().map(|paged| paged.compressed_bytes)),
+                device_bytes: median_bytes(paged.iter().map(|paged| paged.device_bytes)),
+                predicted: median(paged.iter().map(|paged| paged.predicted)),
+                stalled: median(paged.iter().map(|paged| paged.stalled)),
+                evicting: median(paged.iter().map(|paged| paged.evicting)),
+            }),
+            floor: None,
+            logits: samples.iter().map(|sample| sample.answer.logits).collect(),
+        });
+        &mut self.results.returns[index]
+    }
+}
+
+/// The larger of the system's count and the pager's.
+fn written_bytes(worker: &mut Worker) -> Result<u64> {
+    Ok(worker.call::<Held>(&Request::Stats)?.written.max(worker.traffic().unwrap_or_default().written))
+}

@@ -1,0 +1,132 @@
+//! Results as tables and plots.
+
+use super::results::{Results, Row};
+use super::targets::over_partial;
+use crate::args::{Codec, Device, Method};
+use crate::report::plot::{self, Series};
+use crate::report::table::table;
+use crate::report::target::targets_table;
+use crate::report::timeline;
+use crate::summary::{Summary, geometric_mean, mib, time};
+
+pub(super) fn tables(results: &Results) -> String {
+    let notes: String = results.notes.iter().map(|note| format!("\n{note}\n")).collect();
+    let parts = [returns(results), gains(results), others(results), speeds(results), targets_table(&results.targets)];
+    heading(results) + &parts.concat() + &notes
+}
+
+fn heading(results: &Results) -> String {
+    let Results { model, conversation, question, processor, threads, repeats, .. } = results;
+    let mut text = format!("{model}; {conversation}; a question of {question} tokens.\n");
+    text += &format!("{processor}, {threads} threads. Medians of {repeats}, with the lowest and highest sample.\n");
+    for (who, device) in [("The pager", &results.device_name), ("Stock", &results.stock_device_name)] {
+        if let Some(device) = device.as_ref().filter(|_| results.device != Device::Cpu) {
+            text += &format!("{who} ran on {device}.\n");
+        }
+    }
+    if let Some(total) = results.weights_and_kv_bytes {
+        text += &format!("Weights and KV cache take {}.\n", mib(total));
+    }
+    if let Some(rate) = results.read_rate {
+        let (best, how) = (mib(rate.bytes_per_second as u64), if rate.direct { "direct" } else { "buffered" });
+        text +=
+            &format!("The disk reads {best}/s ({how}, {} requests of {} KiB).\n", rate.depth, rate.request_bytes >> 10);
+    }
+    text
+}
+
+fn returns(results: &Results) -> String {
+    let bytes = |bytes: Option<u64>| bytes.filter(|&bytes| bytes > 0).map(mib).unwrap_or_default();
+    let seconds = |seconds: Option<f64>| seconds.map(time).unwrap_or_default();
+    let row = |row: &Row| {
+        [
+            row.label(),
+            format!("{}%", row.kept_percent),
+            row.first_token.time(),
+            seconds(row.paged.map(|paged| paged.predicted)),
+            seconds(row.floor),
+            seconds(row.paged.map(|paged| paged.stalled)),
+            bytes(Some(row.memory_bytes)),
+            bytes(row.paged.map(|paged| paged.compressed_bytes)),
+            bytes(row.paged.map(|paged| paged.device_bytes)),
+            bytes(Some(row.read_bytes)),
+        ]
+    };
+    let header =
+        ["method", "kept", "first token", "predicted", "floor", "stalled", "memory", "compressed", "on device", "read"];
+    table(header, results.returns.iter().map(row))
+}
+
+fn gains(results: &Results) -> String {
+    let row = |codec| {
+        let gains: Vec<_> = (0..100).filter_map(|kept| Some((kept, over_partial(results, codec, kept)?))).collect();
+        let each: Vec<_> = gains.iter().map(|(kept, gain)| format!("{gain:.2}x at {kept}%")).collect();
+        let mean = geometric_mean(&gains.iter().map(|gain| gain.1).collect::<Vec<_>>());
+        (!gains.is_empty()).then(|| [format!("{codec:?}"), each.join(", "), format!("{mean:.2}x")])
+    };
+    let rows = [Codec::Exact, Codec::Q8, Codec::Q4].into_iter().filter_map(row);
+    table(["KV", "ours against partial offload", "geometric mean"], rows)
+}
+
+fn others(results: &Results) -> String {
+    let mut rows = Vec::new();
+    if let Some(times) = &results.prefetch {
+        rows.push(("first token after prefetch has finished", times.prefetched.time()));
+        rows.push(("the same question again, with nothing evicted", times.resident.time()));
+    }
+    if let Some(evict) = &results.evict {
+        let memory = format!("{} and {}", mib(evict.memory_before_bytes), mib(evict.memory_after_bytes));
+        rows.push((
+            "stock's save and sync",
+            format!("{} for {}", evict.stock_save.time(), mib(evict.stock_file_bytes)),
+        ));
+        rows.push(("evict_to(0) once writing has caught up", evict.evict.time()));
+        rows.push(("memory before and after evict_to(0)", memory));
+    }
+    table(["what", "measured"], rows.into_iter().map(|(what, measured)| [what.to_owned(), measured]))
+}
+
+fn speeds(results: &Results) -> String {
+    let rows = results.speeds.iter().map(|speed| {
+        [speed.phase.label().to_owned(), speed.stock.rate(), speed.ours.rate(), format!("{:.3}x", speed.ratio)]
+    });
+    table(["tokens/s with nothing evicted", "stock", "ours", "ours over stock, in pairs"], rows)
+}
+
+pub(super) fn plots(results: &Results) -> Vec<(&'static str, String)> {
+    let device = results.device_name.as_ref().filter(|_| results.device != Device::Cpu).unwrap_or(&results.processor);
+    let subtitle =
+        format!("{}, {} tokens, a question of {}. {device}", results.model, results.context, results.question);
+    let mut plots = Vec::new();
+    if !results.returns.is_empty() {
+        plots.push(("return", plot::plot(&subtitle, &series(results))));
+    }
+    if let Some(one) = &results.timeline {
+        let title = format!("One return with {}% kept: {}", one.kept_percent, one.label);
+        plots.push(("timeline", timeline::plot(&title, &subtitle, &one.spans)));
+    }
+    plots
+}
+
+/// The sweeps, and each of stock's methods at its best setting.
+fn series(results: &Results) -> Vec<Series> {
+    let point = |row: &Row| (row.kept_percent, row.first_token);
+    let mut series = Vec::new();
+    for method in [Method::Ours, Method::Partial, Method::Serial] {
+        let rows: Vec<_> = results.rows(method).collect();
+        for sweep in rows.chunk_by(|a, b| a.codec == b.codec) {
+            let points = sweep.iter().copied().map(point).collect();
+            series.push(Series { label: sweep[0].label(), points, floor: false });
+            let floor = sweep.iter().map(|row| Some((row.kept_percent, Summary::of([row.floor?]))));
+            if let Some(points) = floor.collect() {
+                series.push(Series { label: "its floor".to_owned(), points, floor: true });
+            }
+        }
+    }
+    for method in [Method::Reload, Method::OsPaging, Method::Resident] {
+        if let Some(row) = results.best(method, |_| true) {
+            series.push(Series { label: row.label(), points: vec![point(row)], floor: false });
+        }
+    }
+    series
+}

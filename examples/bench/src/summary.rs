@@ -1,0 +1,88 @@
+//! Medians and spreads.
+
+use serde::Serialize;
+
+/// Repeated samples of one quantity.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub(crate) struct Summary {
+    pub median: f64,
+    pub min: f64,
+    pub max: f64,
+}
+
+impl Summary {
+    /// All three figures are NaN if there is no sample.
+    pub fn of(samples: impl IntoIterator<Item = f64>) -> Self {
+        let mut sorted: Vec<f64> = samples.into_iter().collect();
+        sorted.sort_by(f64::total_cmp);
+        match sorted.len() {
+            0 => Self { median: f64::NAN, min: f64::NAN, max: f64::NAN },
+            n => Self { median: sorted[(n - 1) / 2].midpoint(sorted[n / 2]), min: sorted[0], max: sorted[n - 1] },
+        }
+    }
+
+    /// Such as `1.20 s (1.10 to 1.40)`, for samples in seconds.
+    pub fn time(&self) -> String {
+        let (scale, unit, digits) = time_unit(self.median);
+        let [median, min, max] = [self.median, self.min, self.max].map(|seconds| seconds * scale);
+        format!("{median:.digits$} {unit} ({min:.digits$} to {max:.digits$})")
+    }
+
+    /// Such as `12.0 (11.0 to 14.0)`.
+    pub fn rate(&self) -> String {
+        format!("{:.1} ({:.1} to {:.1})", self.median, self.min, self.max)
+    }
+}
+
+pub(crate) fn median(samples: impl IntoIterator<Item = f64>) -> f64 {
+    Summary::of(samples).median
+}
+
+pub(crate) fn median_bytes(samples: impl IntoIterator<Item = u64>) -> u64 {
+    median(samples.into_iter().map(|bytes| bytes as f64)) as u64
+}
+
+pub(crate) fn geometric_mean(ratios: &[f64]) -> f64 {
+    (ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp()
+}
+
+fn time_unit(seconds: f64) -> (f64, &'static str, usize) {
+    match seconds {
+        1.0.. => (1.0, "s", 2),
+        0.1.. => (1e3, "ms", 0),
+        _ => (1e3, "ms", 1),
+    }
+}
+
+pub(crate) fn time(seconds: f64) -> String {
+    let (scale, unit, digits) = time_unit(seconds);
+    format!("{:.digits$} {unit}", seconds * scale)
+}
+
+pub(crate) fn mib(bytes: u64) -> String {
+    let mib = bytes as f64 / f64::from(1 << 20);
+    format!("{mib:.0$} MiB", usize::from(bytes > 0 && mib < 10.0))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_median_is_the_middle_sample_or_between_the_two() {
+        assert_eq!(Summary::of([9.0, 1.0, 2.0]), Summary { median: 2.0, min: 1.0, max: 9.0 });
+        assert_eq!(median([4.0, 1.0, 2.0, 100.0]), 3.0);
+        assert!(median([]).is_nan());
+    }
+
+    #[test]
+    fn a_spread_shares_the_unit_of_its_median() {
+        assert_eq!(Summary::of([0.9, 1.2, 1.25]).time(), "1.20 s (0.90 to 1.25)");
+        assert_eq!(Summary::of([0.004, 0.0031, 1.0]).time(), "4.0 ms (3.1 to 1000.0)");
+    }
+
+    #[test]
+    fn the_geometric_mean_multiplies() {
+        assert!((geometric_mean(&[1.0, 4.0, 16.0]) - 4.0).abs() < 1e-12);
+    }
+}

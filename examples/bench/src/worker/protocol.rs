@@ -1,0 +1,120 @@
+//! What a worker can be asked, and what it answers. Times are in seconds, taken by the worker.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::args::{Attention, Codec, Device};
+
+/// Comes before each reply.
+pub(super) const REPLY: &str = "llama-paging-bench reply: ";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Setup {
+    pub model: PathBuf,
+    pub store: PathBuf,
+    pub device: Device,
+    pub attention: Attention,
+    pub mmap: bool,
+    pub threads: u16,
+    pub cells: u32,
+    /// `None` is stock.
+    pub paging: Option<Paging>,
+}
+
+/// The default is the library's.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Paging {
+    pub codec: Codec,
+    pub no_overlap: bool,
+    pub no_compressed_tier: bool,
+    pub budget: Option<u64>,
+    /// Runs a pressure monitor with this calm period.
+    pub monitor: Option<Duration>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Request {
+    /// Takes more memory and holds it. Only before `Open`.
+    Hog { bytes: u64, bytes_per_second: u64 },
+    /// Runs a mixture of experts. Only before `Open`. Answers [`Routed`].
+    Route(Setup),
+    /// Loads the model for the requests below. Answers [`Opened`].
+    Open(Setup),
+    /// Loads a state file. Answers its time.
+    Load(PathBuf),
+    /// Saves a state file and syncs it. Answers its time.
+    Save(PathBuf),
+    /// Decodes seeded tokens, `batch` at a time, and picks the next. Answers [`Decoded`].
+    Decode { tokens: u32, batch: u32, keep: bool },
+    /// Waits until the pager has nothing left to read or write. Answers [`Held`].
+    Settle,
+    /// Answers [`Held`].
+    Stats,
+    /// Evicts down to so many bytes. Answers [`Evicted`].
+    Evict(u64),
+    /// Answers the [`Span`]s of the last return.
+    Timeline,
+    /// Has the operating system page the worker out.
+    PageOut,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Opened {
+    /// For the model and the context. Starting the back end and its device is not counted.
+    pub seconds: f64,
+    pub device: String,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Decoded {
+    pub seconds: f64,
+    /// A hash of the last token's logits.
+    pub logits: u64,
+}
+
+/// Bytes a token, as the operating system saw them.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Routed {
+    pub picked_bytes: u64,
+    pub missing_bytes: u64,
+    pub read_bytes: u64,
+}
+
+/// The pager's own account.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Held {
+    pub weights_and_kv: u64,
+    pub resident: u64,
+    pub compressed: u64,
+    pub device: u64,
+    pub read: u64,
+    pub written: u64,
+    pub stalled: f64,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Evicted {
+    pub seconds: f64,
+    pub predicted_return: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Activity {
+    Read,
+    Decode,
+    Compute,
+    Stall,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Span {
+    pub activity: Activity,
+    /// 0 is the input, 1 the first block, and one past the last block the output.
+    pub stage: u32,
+    pub start: f64,
+    pub end: f64,
+    pub bytes: u64,
+}

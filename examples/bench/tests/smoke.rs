@@ -1,0 +1,81 @@
+//! The benchmarks run from end to end on a tiny model. Nothing here asserts a speed.
+
+use std::fs;
+use std::path::Path;
+use std::process::{Command, Output};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+fn bench(folder: &Path, args: &str) -> Output {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_llama-paging-bench"));
+    command.current_dir(folder).args(args.split(' ')).args(["--work-dir", "work"]).output().unwrap()
+}
+
+fn folder() -> TempDir {
+    TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
+}
+
+fn results(folder: &Path, args: &str) -> Value {
+    let output = bench(folder, &format!("{args} --shape tiny -t 1 -r 1 --json --out out"));
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+fn target<'a>(results: &'a Value, what: &str) -> &'a Value {
+    let mut targets = results["targets"].as_array().unwrap().iter();
+    targets.find(|target| target["what"].as_str().unwrap().contains(what)).unwrap()
+}
+
+#[test]
+fn every_method_is_measured_and_plotted() {
+    let folder = folder();
+    let results = results(folder.path(), "--context 1024 --tile 100 --points 0,50 --kv-codec exact,q8");
+
+    for target in results["targets"].as_array().unwrap() {
+        let needs_swap = target["what"].as_str().unwrap().contains("OS paging");
+        assert!(needs_swap || target["measured"].is_number(), "{target}");
+    }
+    assert_eq!(target(&results, "logits changed")["measured"], 0.0);
+
+    let rows = results["returns"].as_array().unwrap();
+    let ours = |kept: u8, figure: &str| {
+        let row = rows.iter().find(|row| row["method"] == "ours" && row["kept_percent"] == kept).unwrap();
+        row[figure].as_u64().unwrap()
+    };
+    let total = results["weights_and_kv_bytes"].as_u64().unwrap();
+    assert!(ours(0, "memory_bytes") + total / 2 < ours(100, "memory_bytes"));
+    assert!(ours(0, "read_bytes") > ours(50, "read_bytes"));
+
+    let file = |name| fs::read_to_string(folder.path().join("out").join(name)).unwrap();
+    assert!(file("return.md").contains("tiled from the KV of 100"));
+    assert!(file("return.svg").contains("partial offload"));
+    assert!(file("timeline.svg").contains("layer 0"));
+    let left: Vec<_> = fs::read_dir(folder.path().join("work")).unwrap().map(|entry| entry.unwrap().path()).collect();
+    assert!(left.iter().all(|path| path.is_file()), "scratch folders are left: {left:?}");
+}
+
+#[test]
+fn a_bad_model_is_named() {
+    let folder = folder();
+    fs::write(folder.path().join("notes.txt"), "not a model").unwrap();
+    fs::write(folder.path().join("cut.gguf"), "GGUF\x03").unwrap();
+    for (file, reason) in
+        [("absent.gguf", "cannot read"), ("notes.txt", "is not a GGUF file"), ("cut.gguf", "cannot load")]
+    {
+        let output = bench(folder.path(), &format!("-m {file}"));
+        let error = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.code() == Some(1) && error.contains(file) && error.contains(reason), "{error}");
+    }
+}
+
+/// The other parts of `bench pressure` need the right to make a cgroup.
+#[test]
+fn the_experts_that_a_token_lacks_are_counted() {
+    let experts = &results(folder().path(), "pressure --parts experts")["experts"];
+    let [picked, missing, read] =
+        ["picked_bytes", "missing_bytes", "read_bytes"].map(|figure| experts[figure].as_u64().unwrap());
+    // Two experts in each of 8 layers, each three F16 matrices of 256 by 256.
+    assert_eq!(picked, 2 * 8 * 3 * 256 * 256 * 2);
+    assert!(0 < missing && missing <= picked && missing <= read, "{experts}");
+}
