@@ -1,0 +1,87 @@
+//! The native side of `org.example.paging.Engine`. docs/android.md shows it in an app.
+
+mod engine;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::OnceLock;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use jni::JNIEnv;
+use jni::objects::{JClass, JString};
+use jni::sys::{jint, jlong};
+
+use crate::engine::Engine;
+
+/// Android ends an app by killing its process, so the engine is never closed.
+static ENGINE: OnceLock<Engine> = OnceLock::new();
+
+fn engine() -> Result<&'static Engine> {
+    ENGINE.get().context("Engine.open has not finished")
+}
+
+/// Turns an error or a panic into an `IllegalStateException`.
+fn guard<'a, T: Default>(env: &mut JNIEnv<'a>, call: impl FnOnce(&mut JNIEnv<'a>) -> Result<T>) -> T {
+    let result = catch_unwind(AssertUnwindSafe(|| call(env))).unwrap_or_else(|_| Err(anyhow!("the engine panicked")));
+    result.unwrap_or_else(|error| {
+        if !env.exception_check().unwrap_or(true) {
+            // If this fails too, the JVM has an exception of its own pending.
+            let _ = env.throw_new("java/lang/IllegalStateException", format!("{error:#}"));
+        }
+        T::default()
+    })
+}
+
+/// Lifecycle calls can come before the model is open, when there is nothing to give back.
+fn notify(env: &mut JNIEnv, call: impl FnOnce(&Engine)) {
+    guard(env, |_| Ok(ENGINE.get().map(call)));
+}
+
+#[unsafe(no_mangle)]
+extern "system" fn Java_org_example_paging_Engine_open(mut env: JNIEnv, _: JClass, model: JString, cache: JString) {
+    guard(&mut env, |env| {
+        ensure!(ENGINE.get().is_none(), "the engine is open already");
+        let (model, cache) = (String::from(env.get_string(&model)?), String::from(env.get_string(&cache)?));
+        let engine = Engine::open(model.as_ref(), cache.as_ref())?;
+        ENGINE.get_or_init(|| engine);
+        Ok(())
+    });
+}
+
+#[unsafe(no_mangle)]
+extern "system" fn Java_org_example_paging_Engine_complete<'a>(
+    mut env: JNIEnv<'a>,
+    _: JClass,
+    text: JString,
+    tokens: jint,
+) -> JString<'a> {
+    guard(&mut env, |env| {
+        let text = String::from(env.get_string(&text)?);
+        let reply = engine()?.complete(&text, tokens.try_into().context("the number of tokens is negative")?)?;
+        Ok(env.new_string(reply)?)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "system" fn Java_org_example_paging_Engine_clear(mut env: JNIEnv, _: JClass) {
+    guard(&mut env, |_| engine().map(Engine::clear));
+}
+
+#[unsafe(no_mangle)]
+extern "system" fn Java_org_example_paging_Engine_residentBytes(mut env: JNIEnv, _: JClass) -> jlong {
+    guard(&mut env, |_| Ok(engine()?.pager.stats().resident_bytes.try_into()?))
+}
+
+#[unsafe(no_mangle)]
+extern "system" fn Java_org_example_paging_Engine_onTrimMemory(mut env: JNIEnv, _: JClass, level: jint) {
+    notify(&mut env, |engine| engine.monitor.on_trim_memory(level));
+}
+
+#[unsafe(no_mangle)]
+extern "system" fn Java_org_example_paging_Engine_onBackground(mut env: JNIEnv, _: JClass) {
+    notify(&mut env, |engine| engine.monitor.on_background());
+}
+
+#[unsafe(no_mangle)]
+extern "system" fn Java_org_example_paging_Engine_onForeground(mut env: JNIEnv, _: JClass) {
+    notify(&mut env, |engine| engine.monitor.on_foreground());
+}
