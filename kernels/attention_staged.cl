@@ -41,7 +41,8 @@ KERNEL(256) attention_staged(Tensor q, Tensor k, Tensor v, Tensor mask, Plan pla
 #pragma unroll
             for (uint i = 0; i < COPIES; i++) {
                 uint cell = (i * 256 + id) / PIECES, piece = id % PIECES, row = next % BLOCK_TOKENS + cell;
-                ulong key = key_block + (row * k_pitch + piece * 16), value = value_block + (row * v_pitch + piece * 16);
+                ulong key = key_block + (row * k_pitch + piece * 16);
+                ulong value = value_block + (row * v_pitch + piece * 16);
                 if (key_block != 0) start_copy(&keys[filling][key_slot(cell, piece)], key);
                 else keys[filling][key_slot(cell, piece)] = 0;
                 if (value_block != 0) start_copy(&values[filling][value_slot(cell, piece)], value);

@@ -9,7 +9,8 @@ INLINE float shuffle_xor(float value, uint lanes) {
 
 INLINE bool any_lane(bool condition) {
     uint result;
-    __asm__ volatile("{ .reg .pred p, q; setp.ne.u32 p, %1, 0; vote.sync.any.pred q, p, 0xffffffff; selp.u32 %0, 1, 0, q; }"
+    __asm__ volatile("{ .reg .pred p, q; setp.ne.u32 p, %1, 0; vote.sync.any.pred q, p, 0xffffffff; "
+                     "selp.u32 %0, 1, 0, q; }"
                      : "=r"(result)
                      : "r"((uint)condition));
     return result != 0;
@@ -27,7 +28,9 @@ INLINE uint4 pack8(float8 v) {
 
 INLINE float2 unpack2(uint bits) {
     float x, y;
-    __asm__("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }" : "=f"(x), "=f"(y) : "r"(bits));
+    __asm__("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }"
+            : "=f"(x), "=f"(y)
+            : "r"(bits));
     return (float2)(x, y);
 }
 

@@ -104,8 +104,9 @@ INLINE void attend(Warp *w, const Cells *cells, uint4 bias, Plan plan) {
     // Column g of product i is element 64 * (i / 8) + 8g + i % 8.
 #pragma unroll
     for (uint i = 0; i < WIDTH / 8; i++) {
-#define PAIR(n) interleave(word(cells->values[n][i / 8], i % 8 / 2), word(cells->values[n + 1][i / 8], i % 8 / 2), i % 2)
-        w->sums[i] = mma(upper, lower, (uint2)(PAIR(0), PAIR(2)), w->sums[i]);
+#define WORD(cell) word(cells->values[cell][i / 8], i % 8 / 2)
+        uint2 column = (uint2)(interleave(WORD(0), WORD(1), i % 2), interleave(WORD(2), WORD(3), i % 2));
+        w->sums[i] = mma(upper, lower, column, w->sums[i]);
     }
 }
 

@@ -100,8 +100,8 @@ void measure(const char * model, const char * state, int prompt) {
         require(llama_state_seq_save_file(session.context, state, 0, nullptr, 0) > 0, "save the state");
         const double question = median(5, [&] { return session.decode(8); });
         const double step = median(64, [&] { return session.decode(1); });
-        std::printf("cuda       context %6d  prefill %6.0f tokens/s  question %6.2f ms  decode %6.1f tokens/s\n", prompt,
-                    prefill, question * 1e3, 1 / step);
+        std::printf("cuda       context %6d  prefill %6.0f tokens/s  question %6.2f ms  decode %6.1f tokens/s\n",
+                    prompt, prefill, question * 1e3, 1 / step);
     }
     // The process and its CUDA context stay warm. Only the two files are cold.
     for (const auto mode : {LLAMA_LOAD_MODE_MMAP, LLAMA_LOAD_MODE_DIRECT_IO}) {

@@ -101,8 +101,8 @@ impl Run<'_> {
             let Shape { layers, kv_heads, head_size, .. } = self.shape;
             let bytes = 2 * size_of::<u16>() * layers * kv_heads * head_size * prompt;
             println!(
-                "{layout:10} context {prompt:6}  prefill {prefill:6.0} tokens/s  question {:6.2} ms  decode {:6.1} tokens/s  \
-                 attention {:.3} ms, {:.0} GB/s",
+                "{layout:10} context {prompt:6}  prefill {prefill:6.0} tokens/s  question {:6.2} ms  \
+                 decode {:6.1} tokens/s  attention {:.3} ms, {:.0} GB/s",
                 question.as_secs_f64() * 1e3,
                 1.0 / step.as_secs_f64(),
                 attention.as_secs_f64() * 1e3,

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 
 use super::allocation::check_addresses;
-use super::driver::{Context, Facts};
+use super::driver::{Context, Facts, PAGE};
 use super::error::{OpenClError, Result};
 use super::lane::{Lane, Pool};
 use super::profile::Profile;
@@ -65,7 +65,8 @@ impl Gpu {
     /// What an allocation of `len` bytes takes from the device.
     pub fn cost(&self, len: usize) -> u64 {
         let granule = self.tuning.granule;
-        len.next_multiple_of(if len > granule / 2 { granule } else { 4096 }) as u64
+        let spare = if self.shares_memory { PAGE } else { 0 };
+        (len.next_multiple_of(if len > granule / 2 { granule } else { PAGE }) + spare) as u64
     }
 
     /// How much may be allocated. The driver needs some for itself.

@@ -1,6 +1,6 @@
 //! How kernels are shaped for a device, from its limits.
 
-use super::driver::Facts;
+use super::driver::{Facts, PAGE};
 
 /// Every kernel can run in work-groups of this size.
 pub(super) const LEAST_GROUP: usize = 64;
@@ -43,7 +43,7 @@ impl Tuning {
             items: if facts.group_items >= 128 { 128 } else { LEAST_GROUP },
             has_tiles: facts.group_items >= 256 && facts.local_bytes >= TILE_LOCAL_BYTES,
             compute_units: facts.compute_units,
-            granule: if facts.nvidia_generation > 0 { 2 << 20 } else { 4096 },
+            granule: if facts.nvidia_generation > 0 { 2 << 20 } else { PAGE },
         }
     }
 

@@ -64,8 +64,16 @@ fn the_real_model_returns_bit_for_bit_and_agrees_with_the_cpu() {
 
     let folder = scratch();
     let pager = Pager::new(PagerConfig::new(folder.path())).unwrap();
-    let evicted = read(&load_on(device, real_model_path()), &mut evictor(&pager, device));
-    assert_identical(&never_evicted, &evicted, "SmolLM2-135M");
+    let model = load_on(device, real_model_path());
+    assert_identical(&never_evicted, &read(&model, &mut evictor(&pager, device)), "SmolLM2-135M");
+
+    // Where the device's memory is the process's own, the operating system can confirm that it was freed.
+    if opencl::devices().unwrap().iter().any(|entry| entry.name == device.name() && !entry.is_gpu) {
+        let (before, on_device) = (anonymous_bytes(), device.allocated_bytes());
+        pager.evict_to(0).unwrap();
+        let freed = before.saturating_sub(anonymous_bytes());
+        assert!(on_device > 200 << 20 && freed > on_device / 100 * 95, "{freed} of {on_device} bytes were freed");
+    }
 }
 
 #[test]

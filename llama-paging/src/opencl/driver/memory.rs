@@ -10,7 +10,7 @@ use super::{Context, Handle, Queue};
 use crate::opencl::error::{OpenClError, Result};
 
 /// Direct I/O needs its buffers on such a boundary.
-const PAGE: usize = 4096;
+pub(in crate::opencl) const PAGE: usize = 4096;
 
 /// A plain buffer.
 pub(in crate::opencl) struct Buffer(pub(super) Handle);

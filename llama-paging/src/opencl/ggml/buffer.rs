@@ -93,7 +93,7 @@ pub(in crate::opencl) fn place(lane: &mut Lane, node: Node) -> Result<Place> {
         Storage::Plain(plain) => {
             plain.check(buffer.usage == GGML_BACKEND_BUFFER_USAGE_COMPUTE)?;
             // `init_tensor` has seen every tensor, so only the first call of a graph can grow the memory.
-            let allocation = plain.reach(offset)?;
+            let allocation = plain.reach(offset + node.bytes())?;
             lane.holds(&allocation);
             Ok(Place { address: allocation.address + offset as u64, ..Place::default() })
         }

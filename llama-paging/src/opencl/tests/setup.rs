@@ -1,9 +1,10 @@
 use std::fs;
 
-use super::{facts, native};
+use super::harness::{op, run};
+use super::{facts, native, open};
 use crate::opencl::driver::Facts;
 use crate::opencl::gpu::Gpu;
-use crate::opencl::{OpenClError, Options};
+use crate::opencl::{OpenClError, Options, lock};
 
 #[test]
 fn a_kernel_that_does_not_build_is_an_error_with_the_log() {
@@ -44,4 +45,19 @@ fn programs_are_cached_and_a_damaged_file_is_replaced() {
     fs::write(&path, &damaged).unwrap();
     open();
     assert_ne!(fs::read(&path).unwrap(), damaged);
+}
+
+#[test]
+fn an_upload_that_fails_fails_the_graph_and_not_the_next_one() {
+    let device = open(&Facts { memory_bytes: 1 << 20, ..facts() }, &Options::new());
+    let double = |len| {
+        run(Some(device), false, &|b| {
+            let x = b.floats([len, 1, 1, 1]);
+            op!(b, ggml_add(x, x))
+        })
+    };
+    assert_eq!(double(1 << 18), None);
+    let error = lock(&device.gpu().last_error).take();
+    assert!(matches!(error, Some(OpenClError::OutOfMemory { .. })), "{error:?}");
+    assert!(double(100).is_some());
 }
