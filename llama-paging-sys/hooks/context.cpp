@@ -19,6 +19,7 @@ namespace llama_paging {
 struct cache_record {
     const llama_kv_cache *                   cache;
     const llama_kv_cells_vec *               cells;
+    std::vector<uint32_t> *                  heads;  // where each stream's search for free cells starts
     const llama_kv_cache::stream_copy_info * copies;
 };
 
@@ -49,6 +50,24 @@ bool is_recurrent(const llama_model & model) {
     return llama_model_is_recurrent(&model) || llama_model_is_hybrid(&model);
 }
 
+// The cache that overwrites old cells, if there is one.
+const llama_kv_cache * sliding_cache(llama_memory_t memory) {
+    const auto * hybrid = dynamic_cast<llama_memory_hybrid_iswa *>(memory);
+    const auto * both   = hybrid ? hybrid->get_mem_attn() : dynamic_cast<llama_kv_cache_iswa *>(memory);
+    return both ? both->get_swa() : nullptr;
+}
+
+std::map<llama_seq_id, llama_pos> first_positions(const llama_ubatch & ubatch) {
+    std::map<llama_seq_id, llama_pos> firsts;
+    for (uint32_t i = 0; i < ubatch.n_tokens; ++i) {
+        for (int32_t s = 0; s < ubatch.n_seq_id[i]; ++s) {
+            auto & first = firsts.emplace(ubatch.seq_id[i][s], ubatch.pos[i]).first->second;
+            first        = std::min(first, ubatch.pos[i]);
+        }
+    }
+    return firsts;
+}
+
 void report_unpaged(const llama_context * ctx, const context_record & record) {
     for (const auto & [buft, sizes] : ctx->memory_breakdown()) {
         const auto   paged  = record.paged_bytes.find(buft);
@@ -63,7 +82,7 @@ void report_unpaged(const llama_context * ctx, const context_record & record) {
 }  // namespace
 
 ggml_backend_buffer_t alloc_kv(const llama_kv_cache * cache, ggml_context * ctx, ggml_backend_buffer_type_t buft,
-                               bool v_transposed, const llama_kv_cells_vec & cells,
+                               bool v_transposed, const llama_kv_cells_vec & cells, std::vector<uint32_t> & heads,
                                const llama_kv_cache::stream_copy_info & copies) {
     if (!under_construction) {
         return ggml_backend_alloc_ctx_tensors_from_buft(ctx, buft);
@@ -90,7 +109,7 @@ ggml_backend_buffer_t alloc_kv(const llama_kv_cache * cache, ggml_context * ctx,
     }
     auto & caches = under_construction->caches;
     if (caches.empty() || caches.back().cache != cache) {
-        caches.push_back({ cache, &cells, &copies });
+        caches.push_back({ cache, &cells, &heads, &copies });
     }
     under_construction->paged_bytes[buft] += ggml_backend_buffer_get_size(buffer);
     return buffer;
@@ -171,6 +190,10 @@ compute_call::compute_call(llama_context * ctx) : cell_change(ctx->get_memory())
     if (hooks()) {
         hooks()->compute_begin(ctx);
     }
+    // Merely finding cells for a batch can move these.
+    for (size_t i = 0; record && i < record->caches.size(); ++i) {
+        heads.push_back(*record->caches[i].heads);
+    }
 }
 
 compute_call::~compute_call() {
@@ -201,43 +224,70 @@ bool compute_call::update() {
         ~update_scope() { hooks()->updating(false); }
     } scope;
     ctx->memory_update(false);
-    record->half_updated = watch.failed();
+    // A shift that was refused, say for its budget, is still pending.
+    record->half_updated = watch.failed_midway();
     return !watch.failed();
 }
 
-// Recurrent state is updated in place, layer by layer, so a pass that may stop half-way needs a copy.
-bool compute_call::before(const llama_ubatch & ubatch) {
-    recurrent_states.clear();
-    if (!hooks() || !is_recurrent(ctx->get_model()) || !hooks()->restore_expected()) {
+bool compute_call::before(const llama_ubatch & ubatch, size_t batch_tokens) {
+    if (!hooks()) {
         return true;
     }
-    for (uint32_t i = 0; i < ubatch.n_seqs_unq; ++i) {
-        const llama_seq_id seq   = ubatch.seq_id_unq[i];
-        auto &             state = recurrent_states[seq];
-        state.resize(ctx->state_seq_get_size(seq, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY));
-        ctx->state_seq_get_data(seq, state.data(), state.size(), LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY);
+    // Recurrent state is updated in place, layer by layer, so a batch that may stop half-way needs a copy.
+    const bool copy_state = is_recurrent(ctx->get_model()) && (ubatch.n_tokens < batch_tokens || hooks()->restore_expected());
+    const llama_kv_cache * sliding = sliding_cache(ctx->get_memory());
+    for (const auto & [seq, position] : first_positions(ubatch)) {
+        const auto [start, is_new] = starts.try_emplace(seq, sequence_start{ position, 0, {} });
+        if (is_new && sliding) {
+            const llama_pos oldest      = sliding->seq_pos_min(seq);
+            const llama_pos in_window   = position + 1 - llama_pos(ctx->get_model().hparams.n_swa);
+            start->second.oldest_needed = oldest < 0 ? position : std::max(oldest, in_window);
+        }
+        if (is_new && copy_state) {
+            auto & state = start->second.recurrent_state;
+            state.resize(ctx->state_seq_get_size(seq, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY));
+            if (!ctx->state_seq_get_data(seq, state.data(), state.size(), LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY) || watch.failed()) {
+                state.clear();
+            }
+        }
     }
+    undo(ubatch);
     return !watch.failed();
+}
+
+bool compute_call::window_has_moved_on() const {
+    const llama_kv_cache * sliding = sliding_cache(ctx->get_memory());
+    return sliding && std::any_of(starts.begin(), starts.end(), [&](const auto & start) {
+        const auto & [seq, was] = start;
+        return was.oldest_needed < was.position && sliding->seq_pos_min(seq) > was.oldest_needed;
+    });
 }
 
 void compute_call::undo(const llama_ubatch & ubatch) {
     if (!watch.failed()) {
         return;
     }
-    bool whole = true;
-    for (const auto & [seq, state] : recurrent_states) {
-        whole &= ctx->state_seq_set_data(seq, state.data(), state.size(), LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY) != 0;
-    }
-    // llama.cpp removes a failed token from only the first of its sequences.
-    std::map<llama_seq_id, llama_pos> first_positions;
-    for (uint32_t i = 0; i < ubatch.n_tokens; ++i) {
-        for (int32_t s = 0; s < ubatch.n_seq_id[i]; ++s) {
-            auto & first = first_positions.emplace(ubatch.seq_id[i][s], ubatch.pos[i]).first->second;
-            first        = std::min(first, ubatch.pos[i]);
+    // llama.cpp removes only the failed ubatch, and each of its tokens from only the first of its sequences.
+    auto removed = first_positions(ubatch);
+    bool whole   = true;
+    // A hybrid's copy of its state holds its window too.
+    if (is_recurrent(ctx->get_model()) || !window_has_moved_on()) {
+        for (const auto & [seq, start] : starts) {
+            const auto & state = start.recurrent_state;
+            if (!state.empty()) {
+                whole &= ctx->state_seq_set_data(seq, state.data(), state.size(), LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY) != 0;
+            }
+            removed[seq] = start.position;
         }
+    } else {
+        heads.clear();
     }
-    for (const auto & [seq, position] : first_positions) {
+    for (const auto & [seq, position] : removed) {
         whole &= ctx->get_memory()->seq_rm(seq, position, -1);
+    }
+    // A retry then takes the same cells, and so adds up attention in the same order.
+    for (size_t i = 0; i < heads.size(); ++i) {
+        *record->caches[i].heads = heads[i];
     }
     if (record && !whole) {
         record->half_updated = true;

@@ -77,6 +77,9 @@ bool pass::begin() {
     }
     const failure_watch watch;
     handle = hooks()->pass_begin(splits.data(), splits.size());
+    if (watch.failed()) {
+        failure_watch::note_refused_pass();
+    }
     return !watch.failed();
 }
 

@@ -14,7 +14,7 @@ struct context_record;
 
 // A buffer for a cache's tensors in `ctx`: paged if it can be, else stock's. NULL if there is no memory.
 ggml_backend_buffer_t alloc_kv(const llama_kv_cache * cache, ggml_context * ctx, ggml_backend_buffer_type_t buft,
-                               bool v_transposed, const llama_kv_cells_vec & cells,
+                               bool v_transposed, const llama_kv_cells_vec & cells, std::vector<uint32_t> & heads,
                                const llama_kv_cache::stream_copy_info & copies);
 
 llama_context * new_context(const llama_model & model, const llama_context_params & params);
@@ -44,15 +44,25 @@ public:
     // Applies deferred shifts and copies, whose failure llama.cpp would swallow.
     bool update();
 
-    // These bracket a ubatch, so that one that fails for want of memory leaves no trace.
-    bool before(const llama_ubatch & ubatch);
+    // These bracket each ubatch, so that a batch that the pager fails leaves no trace. The exception is a
+    // sliding window that has moved on: the ubatches that finished then stay, as they do in stock.
+    bool before(const llama_ubatch & ubatch, size_t batch_tokens);
     void undo(const llama_ubatch & ubatch);
 
 private:
+    bool window_has_moved_on() const;
+
     llama_context * ctx;
     failure_watch   watch;
 
-    std::map<llama_seq_id, std::vector<uint8_t>> recurrent_states;
+    // How things were before the batch.
+    struct sequence_start {
+        llama_pos            position;
+        llama_pos            oldest_needed;
+        std::vector<uint8_t> recurrent_state;
+    };
+    std::map<llama_seq_id, sequence_start> starts;
+    std::vector<std::vector<uint32_t>>     heads;
 };
 
 // State moves in destructors that cannot report an error. These run `transfer`, and return 0 if

@@ -30,11 +30,18 @@ bool attention(ggml_compute_params * params, ggml_tensor * node);
 class failure_watch {
 public:
     bool failed() const { return count() != before; }
+    // Whether it did so other than by refusing a pass, none of which then ran.
+    bool failed_midway() const { return count() - before > refused_passes - refused_before; }
+
+    static void note_refused_pass() { ++refused_passes; }
 
 private:
     static uint64_t count() { return hooks() ? hooks()->failures() : 0; }
 
-    uint64_t before = count();
+    static inline thread_local uint64_t refused_passes = 0;
+
+    uint64_t before         = count();
+    uint64_t refused_before = refused_passes;
 };
 
 // One run of a graph. It lets each node compute only when its memory is there.
