@@ -19,7 +19,8 @@ test:
 	@scripts/setup.sh test
 	$(CARGO) test $(BUILD) --no-run
 	model=$${LLAMA_PAGING_TEST_MODEL:-$$("$(CLI)" fetch --hf $(TEST_MODEL))} && \
-	LLAMA_PAGING_TEST_MODEL=$$(realpath "$$model") $(CARGO) test $(BUILD) $(ARGS)
+	LLAMA_PAGING_TEST_MODEL=$$(realpath "$$model") $(CARGO) test $(BUILD) $(ARGS) && \
+	examples/android/run.sh "$$model"
 
 lint:
 	@scripts/setup.sh lint

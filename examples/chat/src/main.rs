@@ -1,38 +1,48 @@
 //! The `llama-paging` command.
 
+mod args;
+mod chat;
 mod convert;
 mod dirs;
 mod hub;
-#[allow(dead_code)]
+mod logs;
+mod size;
+mod text;
 mod ui;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use anyhow::Result;
-use clap::Parser;
+use anyhow::{Context, Result, ensure};
+use clap::CommandFactory;
 
-#[derive(Parser)]
-#[command(name = "llama-paging", version, about)]
-enum Command {
-    /// Download a model, unless it is cached, and print the path of its GGUF
-    Fetch {
-        /// A repository on Hugging Face, and a GGUF or a quantisation in it
-        #[arg(long, value_name = "REPO[:FILE]", default_value = hub::DEFAULT_MODEL)]
-        hf: hub::Spec,
-    },
-}
+use crate::args::Command;
 
 fn main() -> ExitCode {
-    run(Command::parse()).unwrap_or_else(|error| {
+    run(Command::from_env()).unwrap_or_else(|error| {
         ui::error(&error);
         ExitCode::FAILURE
     })
 }
 
 fn run(command: Command) -> Result<ExitCode> {
-    match command {
-        Command::Fetch { hf } => writeln!(io::stdout(), "{}", hub::fetch(&hf)?.display())?,
-    }
+    let output = match command {
+        Command::Chat(args) => return chat::run(&args),
+        Command::Bench(args) => return llama_paging_bench::run(*args).map(|()| ExitCode::SUCCESS),
+        Command::Fetch { hf } => [hub::fetch(&hf)?.as_os_str().as_encoded_bytes(), b"\n"].concat(),
+        Command::Devices => devices()?.into_bytes(),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), env!("CARGO_BIN_NAME"), &mut script);
+            script
+        }
+    };
+    io::stdout().write_all(&output).context("cannot write to stdout")?;
     Ok(ExitCode::SUCCESS)
+}
+
+fn devices() -> Result<String> {
+    let devices = llama_paging::opencl::devices()?;
+    ensure!(!devices.is_empty(), "no OpenCL device was found");
+    Ok(devices.iter().map(|device| format!("{}\n", device.to_string().trim_end())).collect())
 }

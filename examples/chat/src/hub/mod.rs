@@ -13,11 +13,11 @@ use anyhow::{Context, Result, ensure};
 use self::cache::Cache;
 use self::client::{Client, Listing};
 use self::download::download;
-pub use self::spec::Spec;
+pub use self::spec::{Spec, parts_of};
 use crate::convert::{self, Conversion};
 use crate::ui;
 
-/// The smallest SmolLM2 that answers questions about a document reliably.
+/// Of the three sizes, the largest that still answers at reading speed on two cores.
 pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
 
 /// Returns the path of the GGUF that `spec` names. What is cached is used without asking the network.

@@ -90,10 +90,11 @@ fn split_name(file: &str) -> Option<(&str, u16, u16)> {
     let (rest, count) = file.strip_suffix(".gguf")?.rsplit_once("-of-")?;
     let (stem, part) = rest.rsplit_once('-')?;
     let (part, count) = (part.parse().ok()?, count.parse().ok()?);
-    (part <= count).then_some((stem, part, count))
+    (1..=count).contains(&part).then_some((stem, part, count))
 }
 
-fn parts_of(file: &str) -> Vec<String> {
+/// Every file of the model that `file` belongs to.
+pub fn parts_of(file: &str) -> Vec<String> {
     match split_name(file) {
         Some((stem, _, count)) => (1..=count).map(|part| format!("{stem}-{part:05}-of-{count:05}.gguf")).collect(),
         None => vec![file.to_owned()],

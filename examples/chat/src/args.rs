@@ -1,0 +1,187 @@
+//! The command line.
+
+use std::env;
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, ValueEnum, ValueHint, value_parser};
+
+use crate::hub;
+use crate::size::Size;
+
+#[derive(Parser)]
+#[command(name = "llama-paging", version, about)]
+pub enum Command {
+    /// Talk to a model. From a pipe, each line is a turn and only the replies go to stdout
+    Chat(Box<ChatArgs>),
+    /// Download a model, unless it is cached, and print the path of its GGUF
+    Fetch {
+        /// A repository on Hugging Face, and a GGUF or a quantisation in it
+        #[arg(long, value_name = "REPO[:FILE]", default_value = hub::DEFAULT_MODEL)]
+        hf: hub::Spec,
+    },
+    /// Measure how fast a model returns from eviction, beside stock llama.cpp
+    Bench(Box<llama_paging_bench::Args>),
+    /// List the OpenCL devices, and why any of them cannot be used
+    Devices,
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+impl Command {
+    /// Also takes llama.cpp's `-hf` and `-sys`, which would otherwise be read as several short flags.
+    pub fn from_env() -> Self {
+        Self::parse_from(env::args_os().map(|arg| match arg.to_str() {
+            Some("-hf") => OsString::from("--hf"),
+            Some("-sys") => OsString::from("--system-prompt"),
+            _ => arg,
+        }))
+    }
+}
+
+#[derive(Args)]
+pub struct ChatArgs {
+    /// Put a text file in the context; may be repeated
+    #[arg(short, long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    pub file: Vec<PathBuf>,
+    /// Instructions for the model [default: the template's own]
+    #[arg(long, visible_alias = "system", value_name = "TEXT")]
+    pub system_prompt: Option<String>,
+    /// The most tokens in a reply; -1 for no limit
+    #[arg(short = 'n', long, alias = "n-predict", value_name = "N", default_value_t = -1)]
+    #[arg(allow_negative_numbers = true, value_parser = value_parser!(i32).range(-1..))]
+    pub predict: i32,
+    /// Neither read nor write the file of typed lines
+    #[arg(long)]
+    pub no_history: bool,
+    /// Print the log of llama.cpp and the pager
+    #[arg(short, long)]
+    pub verbose: bool,
+    #[command(flatten, next_help_heading = "Model")]
+    pub model: ModelArgs,
+    #[command(flatten, next_help_heading = "Memory")]
+    pub memory: MemoryArgs,
+    #[command(flatten, next_help_heading = "Sampling")]
+    pub sampling: SamplingArgs,
+}
+
+#[derive(Args)]
+pub struct ModelArgs {
+    /// A GGUF file
+    #[arg(short = 'm', long = "model", value_name = "FILE", value_hint = ValueHint::FilePath, conflicts_with = "hf")]
+    pub path: Option<PathBuf>,
+    /// A repository on Hugging Face, and a GGUF or a quantisation in it
+    #[arg(long, value_name = "REPO[:FILE]", default_value = hub::DEFAULT_MODEL)]
+    pub hf: hub::Spec,
+    /// The context in tokens; 0 for the model's own [default: the model's, at most 32768]
+    #[arg(short, long, value_name = "N", value_parser = value_parser!(u32).range(..=1 << 20))]
+    pub ctx_size: Option<u32>,
+    /// Threads that compute [default: one for each core, at most 8]
+    #[arg(short, long, value_name = "N", value_parser = value_parser!(u16).range(1..=512))]
+    pub threads: Option<u16>,
+    /// Where the model runs
+    #[arg(long, value_enum, default_value_t = Device::Cpu)]
+    pub device: Device,
+    /// A Jinja template to use instead of the model's
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    pub chat_template_file: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct MemoryArgs {
+    /// The most memory to use, such as 512M, 1.5GiB, or 40% of the model's size
+    #[arg(long, value_name = "SIZE")]
+    pub budget: Option<Size>,
+    /// Give all memory back after this long without a message, such as 30s or 5min
+    #[arg(long, value_name = "DURATION", value_parser = duration, conflicts_with = "no_monitor")]
+    pub idle: Option<Duration>,
+    /// How evicted KV is stored
+    #[arg(long, value_enum, default_value_t = Codec::Exact)]
+    pub kv_codec: Codec,
+    /// Do not give memory back when the system runs short
+    #[arg(long)]
+    pub no_monitor: bool,
+    /// Use llama.cpp's own attention on the CPU, for logits that are bit-identical to stock's
+    #[arg(long)]
+    pub no_block_attention: bool,
+    /// The folder for evicted KV [default: ~/.cache/llama-paging]
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    pub cache_dir: Option<PathBuf>,
+}
+
+#[derive(Args)]
+#[command(allow_negative_numbers = true)]
+pub struct SamplingArgs {
+    /// Temperature; 0 always takes the likeliest token
+    #[arg(long, alias = "temperature", value_name = "X", default_value_t = 0.8, value_parser = within(0.0, 100.0))]
+    pub temp: f32,
+    /// Keep this many of the likeliest tokens; 0 keeps all
+    #[arg(long, value_name = "N", default_value_t = 40, value_parser = value_parser!(i32).range(0..))]
+    pub top_k: i32,
+    /// Keep the likeliest tokens up to this total probability
+    #[arg(long, value_name = "P", default_value_t = 0.95, value_parser = within(0.0, 1.0))]
+    pub top_p: f32,
+    /// Drop tokens below this share of the likeliest one's probability
+    #[arg(long, value_name = "P", default_value_t = 0.05, value_parser = within(0.0, 1.0))]
+    pub min_p: f32,
+    /// Divide the logits of recent tokens by this
+    #[arg(long, value_name = "X", default_value_t = 1.0, value_parser = within(0.01, 100.0))]
+    pub repeat_penalty: f32,
+    /// Subtract this from the logits of recent tokens
+    #[arg(long, value_name = "X", default_value_t = 0.0, value_parser = within(-100.0, 100.0))]
+    pub presence_penalty: f32,
+    /// Subtract this for each time that a token came up recently
+    #[arg(long, value_name = "X", default_value_t = 0.0, value_parser = within(-100.0, 100.0))]
+    pub frequency_penalty: f32,
+    /// How many generated tokens count as recent; -1 for the context's size
+    #[arg(long, value_name = "N", default_value_t = 64, value_parser = value_parser!(i32).range(-1..=1 << 20))]
+    pub repeat_last_n: i32,
+    /// The random seed; -1 for a new one each time
+    #[arg(short, long, value_name = "N", default_value_t = -1)]
+    #[arg(value_parser = value_parser!(i64).range(-1..=i64::from(u32::MAX)))]
+    pub seed: i64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Device {
+    Cpu,
+    Opencl,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Codec {
+    /// Lossless
+    Exact,
+    /// 8 bits a value: about half the bytes
+    Q8,
+    /// 4 bits a value: smaller still, and less accurate
+    Q4,
+}
+
+fn within(least: f32, most: f32) -> impl Fn(&str) -> Result<f32, String> + Clone {
+    move |text| {
+        let number = text.parse().ok().filter(|number| (least..=most).contains(number));
+        number.ok_or_else(|| format!("expected a number from {least} to {most}"))
+    }
+}
+
+/// A bare number counts seconds, as in llama-server's `--sleep-idle-seconds`.
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    let text = text.trim().to_lowercase();
+    let duration = humantime::parse_duration(&text).or_else(|_| humantime::parse_duration(&format!("{text}s")));
+    duration.ok().filter(|duration| !duration.is_zero()).ok_or("expected a time above zero, such as 30s, 5min or 1h")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations_parse_as_people_write_them() {
+        for (text, millis) in [("90", 90_000), ("500ms", 500), ("5M", 300_000), ("1.5 min", 90_000), ("0.5", 500)] {
+            assert_eq!(duration(text), Ok(Duration::from_millis(millis)), "{text}");
+        }
+        assert!(["", "0", "-1", "soon"].iter().all(|text| duration(text).is_err()));
+    }
+}

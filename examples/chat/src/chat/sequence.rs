@@ -1,0 +1,143 @@
+//! The tokens in the model's context, kept in step with its cache.
+
+use std::ops::Range;
+
+use anyhow::{Context, Result};
+use llama_paging::context::LlamaContext;
+use llama_paging::llama_batch::LlamaBatch;
+use llama_paging::model::{LlamaModel, RopeType};
+use llama_paging::token::LlamaToken;
+
+use super::engine::{self, Engine};
+use super::reuse::{self, Plan};
+
+pub struct Sequence<'a> {
+    pub model: &'a LlamaModel,
+    pub context: LlamaContext<'a>,
+    engine: &'a Engine,
+    batch: LlamaBatch<'static>,
+    tokens: Vec<LlamaToken>,
+    /// How many of `tokens` the cache holds. A token's position is its index.
+    decoded: usize,
+}
+
+impl<'a> Sequence<'a> {
+    pub fn new(engine: &'a Engine, context: LlamaContext<'a>) -> Self {
+        let batch = LlamaBatch::new(context.n_batch() as usize, 1);
+        Self { model: &engine.model, context, engine, batch, tokens: Vec::new(), decoded: 0 }
+    }
+
+    pub fn len(&self) -> usize {
+        self.tokens.len()
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.context.n_ctx() as usize
+    }
+
+    /// How many tokens are still to be decoded.
+    pub fn pending(&self) -> usize {
+        self.tokens.len() - self.decoded
+    }
+
+    pub fn push(&mut self, token: LlamaToken) {
+        self.tokens.push(token);
+    }
+
+    /// How to get to a prompt that continues the sequence, or some start of it.
+    pub fn plan(&self, prompt: &[LlamaToken]) -> Plan {
+        reuse::extend(&self.tokens, prompt, &|token| self.spell(token))
+    }
+
+    /// How to get to a prompt that has lost its oldest turns.
+    pub fn plan_shift(&self, prompt: &[LlamaToken]) -> Plan {
+        if can_shift(self.model) {
+            reuse::close_gap(&self.tokens, prompt, &|token| self.spell(token))
+        } else {
+            self.plan(prompt)
+        }
+    }
+
+    /// Leaves at least the last token pending, because only a decode gives logits.
+    pub fn apply(&mut self, plan: Plan) -> Result<()> {
+        if plan.gap.end >= self.decoded {
+            self.rewind(plan.gap.start);
+        } else if !plan.gap.is_empty() {
+            self.cut(plan.gap)?;
+        }
+        self.rewind(plan.kept.min(plan.tokens.len().saturating_sub(1)));
+        self.tokens = plan.tokens;
+        Ok(())
+    }
+
+    /// Decodes one batch of the pending tokens. After an error they are pending still.
+    pub fn decode_batch(&mut self) -> Result<()> {
+        let end = self.tokens.len().min(self.decoded + self.context.n_batch() as usize);
+        self.batch.clear();
+        for index in self.decoded..end {
+            self.batch.add(self.tokens[index], index as i32, &[0], index + 1 == self.tokens.len())?;
+        }
+        if let Err(error) = self.context.decode(&mut self.batch) {
+            let error = self.engine.explain(error);
+            // llama.cpp takes a failed batch out of a KV cache, but recurrent state may be half updated.
+            let is_intact = self.context.kv_cache_seq_pos_max(0) + 1 == self.decoded as i32;
+            if !is_intact || has_recurrent_state(self.model) {
+                self.rewind_all();
+            }
+            return Err(error).context("the model could not run");
+        }
+        self.decoded = end;
+        Ok(())
+    }
+
+    pub fn clear(&mut self) {
+        self.rewind_all();
+        self.tokens.clear();
+    }
+
+    pub fn spell(&self, token: LlamaToken) -> Vec<u8> {
+        self.model.vocab().token_to_piece(token, false, None)
+    }
+
+    /// Takes the cache back to its first `length` tokens or, where it cannot go back, to none.
+    fn rewind(&mut self, length: usize) {
+        if length >= self.decoded {
+            return;
+        }
+        // A sliding window's cache overwrites old tokens, which the window would then cover again.
+        let first_needed = engine::sliding_window(self.model).map_or(0, |window| length.saturating_sub(window));
+        let has_window = self.context.kv_cache_seq_pos_min(0) <= first_needed as i32;
+        if length > 0 && has_window && self.context.kv_cache_seq_rm(0, Some(length as u32), None).is_ok() {
+            self.decoded = length;
+        } else {
+            self.rewind_all();
+        }
+    }
+
+    fn rewind_all(&mut self) {
+        self.context.clear_kv_cache();
+        self.decoded = 0;
+    }
+
+    /// Removes tokens from the cache and moves the later ones up.
+    fn cut(&mut self, gap: Range<usize>) -> Result<()> {
+        let (start, end) = (Some(gap.start as u32), Some(gap.end as u32));
+        self.context.kv_cache_seq_rm(0, start, end)?;
+        self.context.kv_cache_seq_add(0, end, None, -(gap.len() as i32))?;
+        self.decoded -= gap.len();
+        Ok(())
+    }
+}
+
+fn has_recurrent_state(model: &LlamaModel) -> bool {
+    model.is_recurrent() || model.is_hybrid()
+}
+
+/// llama.cpp aborts on a shift that a cache cannot do, and llama-cpp-2 has no way to ask. So this follows the
+/// `get_can_shift` methods in llama.cpp's `src/llama-kv-cache*.cpp`. Recurrent state would keep what was cut out.
+fn can_shift(model: &LlamaModel) -> bool {
+    matches!(model.rope_type(), Some(RopeType::Norm | RopeType::NeoX))
+        && !has_recurrent_state(model)
+        && engine::sliding_window(model).is_none()
+        && !["step35", "deepseek4"].contains(&engine::architecture(model).as_str())
+}

@@ -1,0 +1,76 @@
+//! Bad input ends in one line that names the cause.
+
+use std::fs::{self, File};
+use std::path::Path;
+
+use llama_paging_models::Family;
+
+use crate::user::{BINARY, User, finish, run, tiny};
+
+#[test]
+fn a_bad_model() {
+    let (user, model) = (User::new(), fs::read(tiny(Family::Llama)).unwrap());
+    let fails = |path: &Path, cause| run(&mut user.chat_with(path, ""), "Hi\n").fails_with(cause);
+    fails(&user.path("missing.gguf"), "No such file");
+    fails(&user.path(""), "folder");
+    fails(&user.write("m.gguf", ""), "empty");
+    fails(&user.write("m.gguf", "<html>"), "not a GGUF");
+    for length in [6, 30, 1000, 5000, model.len() / 2, model.len() - 100] {
+        fails(&user.write("m.gguf", &model[..length]), "truncated");
+    }
+    fails(&tiny(Family::Bert), "cannot chat");
+}
+
+#[test]
+fn a_bad_document() {
+    let user = User::new();
+    let fails = |path: &Path, cause| {
+        run(user.chat_with(&tiny(Family::Llama), "-c 256 -f").arg(path), "Hi\n").fails_with(cause);
+    };
+    fails(&user.path("missing.txt"), "missing.txt: No such file");
+    fails(&user.write("a.pdf", "%PDF-1.7"), "PDF");
+    fails(&user.write("long.txt", "word ".repeat(300)), "too long for the context of 256");
+    fails(&user.write("longer.txt", "word ".repeat(1 << 20)), "too long for the context of 256");
+    File::create(user.path("huge.txt")).unwrap().set_len(1 << 40).unwrap();
+    fails(&user.path("huge.txt"), "limit of 8.00 MiB");
+}
+
+#[test]
+fn bad_settings() {
+    let (user, model) = (User::new(), tiny(Family::Llama));
+    run(&mut user.chat_with(&model, "--budget 1K"), "Hi\n").fails_with("budget");
+    let template = user.write("template", "{% for");
+    run(user.chat_with(&model, "--chat-template-file").arg(template), "Hi\n").fails_with("chat template");
+    for flags in ["--budget lots", "--idle never", "--temp -1", "--temp nan", "--top-p 2", "--predict -2", "--hf a/b"] {
+        let chat = run(&mut user.chat_with(&model, flags), "");
+        assert!(chat.code == Some(2) && chat.stderr.contains(flags.split(' ').next().unwrap()), "{flags}: {chat:#?}");
+    }
+}
+
+#[test]
+fn a_bad_line_does_not_end_the_chat() {
+    let input = format!("/evict lots\n/nonsense\n/regen\n{}\nHi\n", "word ".repeat(300));
+    let chat = run(&mut User::new().chat_with(&tiny(Family::Llama), "-c 256 -n 2"), input);
+    assert_eq!(chat.stderr.lines().filter(|line| line.starts_with("error: ")).count(), 4, "{chat:#?}");
+    assert_eq!((chat.figures("read").len(), chat.code), (1, Some(1)));
+}
+
+#[test]
+fn a_closed_pipe() {
+    let user = User::new();
+    let mut child = user.chat_with(&tiny(Family::Llama), "-n 8").spawn().unwrap();
+    child.stdout.take();
+    finish(child, "Hi\nAgain\n").fails_with("cannot write the reply");
+
+    let mut child = user.chat_with(&tiny(Family::Llama), "-n 8").spawn().unwrap();
+    child.stderr.take();
+    assert!(finish(child, "Hi\n/stats\n").ok().stdout.ends_with('\n'));
+}
+
+#[test]
+fn opencl_where_there_is_none() {
+    let user = User::new();
+    let no_drivers = [("OCL_ICD_VENDORS", user.path(""))];
+    run(user.chat_with(&tiny(Family::Llama), "--device opencl").envs(no_drivers.clone()), "Hi\n").fails_with("OpenCL");
+    run(user.command(BINARY).arg("devices").envs(no_drivers), "").fails_with("OpenCL");
+}

@@ -1,0 +1,8 @@
+//! The `llama-paging` binary, run as people and scripts run it.
+
+mod chat;
+mod errors;
+mod fetch;
+mod mock_hub;
+mod terminal;
+mod user;

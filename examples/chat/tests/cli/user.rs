@@ -1,0 +1,109 @@
+//! Runs the binary in a home folder of its own.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+
+use llama_paging_models::{Family, Spec};
+use llama_paging_tests::{model_path, real_model_path, scratch};
+use tempfile::TempDir;
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_llama-paging");
+
+pub struct User(TempDir);
+
+impl User {
+    pub fn new() -> Self {
+        Self(scratch())
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, bytes: impl AsRef<[u8]>) -> PathBuf {
+        fs::write(self.path(name), bytes).unwrap();
+        self.path(name)
+    }
+
+    /// With none of the developer's tokens, proxies or caches, and offline unless a test says otherwise.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+        command.env("HOME", self.0.path()).env("HF_HUB_OFFLINE", "1").current_dir(self.0.path());
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+    }
+
+    /// One thread each, because tests run side by side. `flags` are split at spaces.
+    pub fn chat_with(&self, model: &Path, flags: &str) -> Command {
+        let mut command = self.command(BINARY);
+        command.args(["chat", "-t", "1", "-m"]).arg(model).args(flags.split_whitespace());
+        command
+    }
+
+    /// SmolLM2, always taking the likeliest token.
+    pub fn chat(&self, flags: &str) -> Command {
+        self.chat_with(&real_model_path(), &format!("--temp 0 {flags}"))
+    }
+}
+
+pub fn tiny(family: Family) -> PathBuf {
+    model_path(Spec::tiny(family))
+}
+
+#[derive(Debug)]
+pub struct Finished {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+pub fn run(command: &mut Command, input: impl AsRef<[u8]>) -> Finished {
+    finish(command.spawn().unwrap(), input)
+}
+
+pub fn finish(mut child: Child, input: impl AsRef<[u8]>) -> Finished {
+    // A program that refuses to start reads nothing.
+    let _ = child.stdin.take().unwrap().write_all(input.as_ref());
+    let output = child.wait_with_output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).expect("output is UTF-8");
+    Finished { code: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+}
+
+impl Finished {
+    #[track_caller]
+    pub fn ok(self) -> Self {
+        assert_eq!(self.code, Some(0), "{self:#?}");
+        self
+    }
+
+    /// Exit status 1, no reply, and one error line that has `cause`, after none of llama.cpp's log.
+    #[track_caller]
+    pub fn fails_with(&self, cause: &str) {
+        let errors: Vec<_> = self.stderr.lines().skip_while(|line| !line.starts_with("error: ")).collect();
+        assert!(matches!(errors[..], [line] if line.contains(cause)), "no one line with {cause:?}: {self:#?}");
+        assert!(!["llama_", "gguf_", "ggml_"].iter().any(|log| self.stderr.contains(log)), "{self:#?}");
+        assert_eq!((self.code, &*self.stdout), (Some(1), ""), "{self:#?}");
+    }
+
+    /// One [`figure`] for each reply.
+    pub fn figures(&self, name: &str) -> Vec<usize> {
+        self.stderr.lines().filter(|line| line.starts_with("[first token")).map(|line| figure(line, name)).collect()
+    }
+}
+
+/// The number after `name` in the line that follows a reply.
+pub fn figure(line: &str, name: &str) -> usize {
+    line.split_once(&format!(", {name} ")).unwrap().1.split([',', '/']).next().unwrap().parse().unwrap()
+}
+
+/// The size in a row of the `index`th `/stats`, in bytes.
+pub fn stat(stderr: &str, name: &str, index: usize) -> f64 {
+    let row = stderr.lines().filter_map(|line| line.trim().strip_prefix(&format!("{name}  "))).nth(index).unwrap();
+    let (number, unit) = row.trim().split_once(' ').unwrap();
+    let power = ["B", "KiB", "MiB", "GiB"].iter().position(|known| unit.starts_with(known)).unwrap();
+    number.parse::<f64>().unwrap() * 1024_f64.powi(power as i32)
+}
