@@ -16,22 +16,6 @@
 
 namespace llama_paging {
 
-struct cache_record {
-    const llama_kv_cache *                   cache;
-    const llama_kv_cells_vec *               cells;
-    std::vector<uint32_t> *                  heads;  // where each stream's search for free cells starts
-    const llama_kv_cache::stream_copy_info * copies;
-};
-
-struct context_record {
-    std::vector<cache_record> caches;
-    // Bytes that need no report as unpaged, by buffer type.
-    std::map<ggml_backend_buffer_type_t, size_t> paged_bytes;
-    // Some models keep data in caches whose cells they never mark, so an unused block is not always dead.
-    bool cells_tell_all = false;
-    bool half_updated   = false;
-};
-
 namespace {
 
 std::mutex                               records_mutex;
@@ -39,12 +23,6 @@ std::map<llama_memory_t, context_record> records;
 
 thread_local context_record *      under_construction = nullptr;
 thread_local const llama_context * last_context       = nullptr;
-
-context_record * find_record(llama_memory_t memory) {
-    const std::lock_guard<std::mutex> lock(records_mutex);
-    const auto                        found = records.find(memory);
-    return found == records.end() ? nullptr : &found->second;
-}
 
 bool is_recurrent(const llama_model & model) {
     return llama_model_is_recurrent(&model) || llama_model_is_hybrid(&model);
@@ -81,9 +59,13 @@ void report_unpaged(const llama_context * ctx, const context_record & record) {
 
 }  // namespace
 
-ggml_backend_buffer_t alloc_kv(const llama_kv_cache * cache, ggml_context * ctx, ggml_backend_buffer_type_t buft,
-                               bool v_transposed, const llama_kv_cells_vec & cells, std::vector<uint32_t> & heads,
-                               const llama_kv_cache::stream_copy_info & copies) {
+context_record * find_record(llama_memory_t memory) {
+    const std::lock_guard<std::mutex> lock(records_mutex);
+    const auto                        found = records.find(memory);
+    return found == records.end() ? nullptr : &found->second;
+}
+
+ggml_backend_buffer_t alloc_kv(const cache_record & cache, ggml_context * ctx, ggml_backend_buffer_type_t buft, bool v_transposed) {
     if (!under_construction) {
         return ggml_backend_alloc_ctx_tensors_from_buft(ctx, buft);
     }
@@ -98,8 +80,9 @@ ggml_backend_buffer_t alloc_kv(const llama_kv_cache * cache, ggml_context * ctx,
     }
 
     const failure_watch   watch;
-    ggml_backend_buffer_t buffer = hooks()->alloc_kv(cache, buft, tensors.data(), tensors.size());
+    ggml_backend_buffer_t buffer = hooks()->alloc_kv(cache.cache, buft, tensors.data(), tensors.size());
     if (!buffer) {
+        under_construction->all_paged = false;
         return watch.failed() ? nullptr : ggml_backend_alloc_ctx_tensors_from_buft(ctx, buft);
     }
     for (ggml_tensor * tensor = ggml_get_first_tensor(ctx); tensor; tensor = ggml_get_next_tensor(ctx, tensor)) {
@@ -108,8 +91,8 @@ ggml_backend_buffer_t alloc_kv(const llama_kv_cache * cache, ggml_context * ctx,
         }
     }
     auto & caches = under_construction->caches;
-    if (caches.empty() || caches.back().cache != cache) {
-        caches.push_back({ cache, &cells, &heads, &copies });
+    if (caches.empty() || caches.back().cache != cache.cache) {
+        caches.push_back(cache);
     }
     under_construction->paged_bytes[buft] += ggml_backend_buffer_get_size(buffer);
     return buffer;

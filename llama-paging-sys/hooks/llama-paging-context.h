@@ -10,12 +10,29 @@
 
 namespace llama_paging {
 
-struct context_record;
+// A KV cache, and the private parts of it that the pager needs.
+struct cache_record {
+    const llama_kv_cache *                   cache;
+    llama_kv_cells_vec *                     cells;
+    std::vector<uint32_t> *                  heads;  // where each stream's search for free cells starts
+    const llama_kv_cache::stream_copy_info * copies;
+};
+
+struct context_record {
+    std::vector<cache_record> caches;
+    // Bytes that need no report as unpaged, by buffer type.
+    std::map<ggml_backend_buffer_type_t, size_t> paged_bytes;
+    bool                                         all_paged = true;
+    // Some models keep data in caches whose cells they never mark, so an unused block is not always dead.
+    bool cells_tell_all = false;
+    bool half_updated   = false;
+};
+
+// NULL if the context was made with no pager alive.
+context_record * find_record(llama_memory_t memory);
 
 // A buffer for a cache's tensors in `ctx`: paged if it can be, else stock's. NULL if there is no memory.
-ggml_backend_buffer_t alloc_kv(const llama_kv_cache * cache, ggml_context * ctx, ggml_backend_buffer_type_t buft,
-                               bool v_transposed, const llama_kv_cells_vec & cells, std::vector<uint32_t> & heads,
-                               const llama_kv_cache::stream_copy_info & copies);
+ggml_backend_buffer_t alloc_kv(const cache_record & cache, ggml_context * ctx, ggml_backend_buffer_type_t buft, bool v_transposed);
 
 llama_context * new_context(const llama_model & model, const llama_context_params & params);
 void            free_context(llama_context * ctx);
@@ -32,7 +49,7 @@ public:
     bool usable() const;
 
 protected:
-    context_record * record;  // NULL if the context was made with no pager alive
+    context_record * record;
 };
 
 // One decode or encode.

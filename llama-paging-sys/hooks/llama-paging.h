@@ -135,11 +135,46 @@ struct llama_paging_state_io {
     bool (*tensor)(void * user, struct ggml_tensor * tensor, size_t offset, size_t size);
 };
 
-// Each returns false if it failed. A failed import leaves the sequence empty.
+// The rest return false if they fail. `seq` must be one that the context has.
+
 bool llama_paging_export(struct llama_context * ctx, int32_t seq, const struct llama_paging_state_io * io);
-bool llama_paging_import(struct llama_context * ctx, int32_t seq, const struct llama_paging_state_io * io);
+// These pass only recurrent state, and nothing if the model has none.
+bool llama_paging_export_recurrent(struct llama_context * ctx, int32_t seq, const struct llama_paging_state_io * io);
+bool llama_paging_import_recurrent(struct llama_context * ctx, int32_t seq, const struct llama_paging_state_io * io);
 // Carries out the shifts and copies that llama.cpp would leave until the next decode.
 bool llama_paging_apply_updates(struct llama_context * ctx);
+
+#define LLAMA_PAGING_MOST_CACHES 2
+
+// The stream of one KV cache that holds a sequence.
+struct llama_paging_stream {
+    const void * cache;
+    uint32_t     index;
+    uint32_t     n_cells;
+    uint32_t     head; // where the search for a free cell starts
+};
+
+struct llama_paging_layout {
+    struct llama_paging_stream streams[LLAMA_PAGING_MOST_CACHES];
+    size_t                     n_streams;
+    // The settings, besides the model and the tensors' types, that decide what is in a KV cell.
+    float settings[10];
+};
+
+struct llama_paging_cell {
+    int32_t position, x, y, token;
+    bool    ours;   // the sequence's
+    bool    theirs; // some other sequence's, whether or not it is ours too
+};
+
+// Fails unless all of the context's KV is paged, and its cells tell all that it holds.
+bool llama_paging_describe(struct llama_context * ctx, int32_t seq, struct llama_paging_layout * layout);
+// `cells` are all of stream number `stream` of the layout.
+bool llama_paging_get_cells(struct llama_context * ctx, int32_t seq, size_t stream, struct llama_paging_cell * cells);
+// Gives the sequence the cells marked as ours, which must be empty.
+bool llama_paging_set_cells(struct llama_context * ctx, int32_t seq, size_t stream, const struct llama_paging_cell * cells, uint32_t head);
+// Tells the pager of the cells that have been set.
+bool llama_paging_cells_changed(struct llama_context * ctx);
 
 #ifdef __cplusplus
 }

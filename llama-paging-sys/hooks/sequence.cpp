@@ -1,9 +1,13 @@
-// Walks a sequence's state for the pager, without moving its tensor data.
+// Shows a sequence's state to the pager, and takes one back, without moving its KV.
 #include "llama-paging-context.h"
 
 #include "llama-context.h"
 #include "llama-io.h"
+#include "llama-memory-hybrid-iswa.h"
+#include "llama-memory-hybrid.h"
+#include "llama-model.h"
 
+#include <cstdlib>
 #include <stdexcept>
 
 namespace {
@@ -44,6 +48,21 @@ template <typename Work> bool succeeds(Work work) {
     }
 }
 
+llama_memory_i * recurrent_part(llama_context * ctx) {
+    llama_memory_t memory = ctx->get_memory();
+    if (auto * hybrid = dynamic_cast<llama_memory_hybrid *>(memory)) {
+        return hybrid->get_mem_recr();
+    }
+    if (auto * hybrid = dynamic_cast<llama_memory_hybrid_iswa *>(memory)) {
+        return hybrid->get_mem_recr();
+    }
+    return dynamic_cast<llama_memory_recurrent *>(memory);
+}
+
+const llama_paging::cache_record & cache_at(llama_context * ctx, size_t index) {
+    return llama_paging::find_record(ctx->get_memory())->caches.at(index);
+}
+
 }  // namespace
 
 bool llama_paging_export(llama_context * ctx, int32_t seq, const llama_paging_state_io * io) {
@@ -56,20 +75,24 @@ bool llama_paging_export(llama_context * ctx, int32_t seq, const llama_paging_st
     });
 }
 
-bool llama_paging_import(llama_context * ctx, int32_t seq, const llama_paging_state_io * io) {
-    llama_memory_t memory = ctx->get_memory();
-    const bool     loaded = memory && succeeds([&] {
-        ctx->synchronize();
-        return 0 != llama_paging::load_state(ctx, seq, [&] {
+bool llama_paging_export_recurrent(llama_context * ctx, int32_t seq, const llama_paging_state_io * io) {
+    return succeeds([&] {
+        if (auto * memory = recurrent_part(ctx)) {
+            state_io writer(*io);
+            memory->state_write(writer, seq, 0);
+        }
+        return true;
+    });
+}
+
+bool llama_paging_import_recurrent(llama_context * ctx, int32_t seq, const llama_paging_state_io * io) {
+    return succeeds([&] {
+        if (auto * memory = recurrent_part(ctx)) {
             state_io reader(*io);
             memory->state_read(reader, seq, 0);
-            return size_t(1);
-        });
+        }
+        return true;
     });
-    if (!loaded) {
-        llama_memory_seq_rm(memory, seq, -1, -1);
-    }
-    return loaded;
 }
 
 bool llama_paging_apply_updates(llama_context * ctx) {
@@ -78,4 +101,69 @@ bool llama_paging_apply_updates(llama_context * ctx) {
         ctx->synchronize();
         return updated;
     });
+}
+
+bool llama_paging_describe(llama_context * ctx, int32_t seq, llama_paging_layout * layout) {
+    return succeeds([&] {
+        const auto * record = llama_paging::find_record(ctx->get_memory());
+        if (!record || !record->all_paged || record->caches.size() > LLAMA_PAGING_MOST_CACHES ||
+            !(record->cells_tell_all || recurrent_part(ctx) == ctx->get_memory())) {
+            return false;
+        }
+        const auto & params      = ctx->get_cparams();
+        const auto & model       = ctx->get_model();
+        const bool   long_rope   = !model.layers.empty() && model.layers[0].rope_long && params.n_ctx_seq > model.hparams.n_ctx_orig_yarn;
+        const char * no_rotation = std::getenv("LLAMA_ATTN_ROT_DISABLE");
+
+        *layout = { {}, 0, {
+            params.rope_freq_base, params.rope_freq_scale, float(params.n_ctx_orig_yarn), params.yarn_ext_factor,
+            params.yarn_attn_factor, params.yarn_beta_fast, params.yarn_beta_slow, float(long_rope),
+            float(params.causal_attn), float(no_rotation && std::atoi(no_rotation)),
+        } };
+        for (const auto & cache : record->caches) {
+            const uint32_t index                 = cache.cache->get_stream(seq);
+            layout->streams[layout->n_streams++] = { cache.cache, index, cache.cache->get_size(), cache.heads->at(index) };
+        }
+        return true;
+    });
+}
+
+bool llama_paging_get_cells(llama_context * ctx, int32_t seq, size_t stream, llama_paging_cell * out) {
+    return succeeds([&] {
+        const auto & cells = cache_at(ctx, stream).cache->get_cells(seq);
+        for (uint32_t i = 0; i < cells.size(); ++i) {
+            out[i] = {};
+            if (!cells.is_empty(i)) {
+                const auto & ext  = cells.ext_get(i);
+                const bool   ours = cells.seq_has(i, seq);
+                out[i]            = { cells.pos_get(i), ext.x, ext.y, ext.tok, ours, cells.seq_count(i) > int(ours) };
+            }
+        }
+        return true;
+    });
+}
+
+bool llama_paging_set_cells(llama_context * ctx, int32_t seq, size_t stream, const llama_paging_cell * in, uint32_t head) {
+    return succeeds([&] {
+        const auto &   cache = cache_at(ctx, stream);
+        const uint32_t index = cache.cache->get_stream(seq);
+        auto &         cells = cache.cells->at(index);
+        for (uint32_t i = 0; i < cells.size(); ++i) {
+            if (in[i].ours) {
+                llama_kv_cell_ext ext;
+                ext.x   = in[i].x;
+                ext.y   = in[i].y;
+                ext.tok = in[i].token;
+                cells.pos_set(i, in[i].position);
+                cells.ext_set(i, ext);
+                cells.seq_add(i, seq);
+            }
+        }
+        cache.heads->at(index) = head;
+        return true;
+    });
+}
+
+bool llama_paging_cells_changed(llama_context * ctx) {
+    return succeeds([&] { return llama_paging::cell_change(ctx->get_memory()).usable(); });
 }

@@ -41,6 +41,7 @@ impl KvCodec {
 #[must_use]
 pub struct PagerConfig {
     pub(crate) cache_dir: PathBuf,
+    pub(crate) conversation_dir: Option<PathBuf>,
     pub(crate) budget: Option<u64>,
     pub(crate) disk_quota: Option<u64>,
     pub(crate) kv_codec: KvCodec,
@@ -58,6 +59,7 @@ impl PagerConfig {
     pub fn new(cache_dir: impl AsRef<Path>) -> Self {
         Self {
             cache_dir: cache_dir.as_ref().to_owned(),
+            conversation_dir: None,
             budget: None,
             disk_quota: None,
             kv_codec: KvCodec::Exact,
@@ -68,6 +70,12 @@ impl PagerConfig {
             trap: false,
             file_system: Arc::new(Os),
         }
+    }
+
+    /// Keeps [`Conversations`](crate::Conversations) in `folder`, which is created if it is missing,
+    /// and locked while the pager uses it. Evicted KV then goes there too, so no block is written twice.
+    pub fn with_conversations(self, folder: impl AsRef<Path>) -> Self {
+        Self { conversation_dir: Some(folder.as_ref().to_owned()), ..self }
     }
 
     /// Bounds resident bytes from loading on. See [`Pager::set_budget`](crate::Pager::set_budget).

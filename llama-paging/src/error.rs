@@ -77,6 +77,53 @@ pub enum PagerError {
         /// Why not.
         reason: String,
     },
+    /// Another pager, in this process or another, has the folder of conversations open.
+    #[error("{} is in use by another pager", path.display())]
+    InUse {
+        /// The folder.
+        path: PathBuf,
+    },
+    /// The pager was made without a folder for conversations.
+    #[error("the pager has no folder for conversations: see PagerConfig::with_conversations")]
+    NoConversationFolder,
+    /// Nothing is saved under this name.
+    #[error("there is no conversation named {0:?}")]
+    NoSuchConversation(String),
+    /// The name cannot be a conversation's.
+    #[error("{name:?} cannot name a conversation: {why}")]
+    InvalidName {
+        /// The name.
+        name: String,
+        /// The rule that it breaks.
+        why: &'static str,
+    },
+    /// The conversation's KV was made by another model or with other settings. Its history can still be read.
+    #[error("conversation {name:?} was saved with {what}")]
+    Mismatch {
+        /// The conversation.
+        name: String,
+        /// What differs.
+        what: &'static str,
+    },
+    /// A later release wrote the file. It is left as it is.
+    #[error("{} has format version {version}, which is newer than this release", path.display())]
+    NewerVersion {
+        /// The file.
+        path: PathBuf,
+        /// Its version.
+        version: u32,
+    },
+    /// The context has too few free KV blocks for the conversation.
+    #[error("the conversation needs {needed} free blocks of 256 tokens, and the context has {free}")]
+    NoRoom {
+        /// The blocks that it takes.
+        needed: usize,
+        /// The blocks that no other sequence uses.
+        free: usize,
+    },
+    /// The context or sequence is not one that can be saved or resumed.
+    #[error("cannot save or resume: {0}")]
+    Unsupported(String),
     /// A bug in this crate, caught before it reached llama.cpp.
     #[error("internal error: {0}")]
     Internal(String),

@@ -9,6 +9,7 @@ pub use llama_cpp_2::*;
 mod attention;
 pub mod codec;
 mod config;
+mod conversation;
 mod error;
 pub mod fs;
 mod hooks;
@@ -23,6 +24,7 @@ mod stats;
 mod store;
 
 pub use config::{KvCodec, PagerConfig};
+pub use conversation::{Conversation, Conversations, SaveReport};
 pub use error::PagerError;
 pub use pager::Pager;
 pub use planner::Tier;

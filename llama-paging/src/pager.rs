@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::config::PagerConfig;
+use crate::conversation::{Conversations, Folder};
 use crate::error::{PagerError, Result};
 use crate::hooks;
 use crate::residency::{Engine, Settings};
@@ -34,11 +35,14 @@ use crate::store::Store;
 #[derive(Clone)]
 pub struct Pager(Arc<Attachment>);
 
-struct Attachment(Arc<Engine>);
+struct Attachment {
+    engine: Arc<Engine>,
+    folder: Option<Folder>,
+}
 
 impl Drop for Attachment {
     fn drop(&mut self) {
-        self.0.detach();
+        self.engine.detach();
     }
 }
 
@@ -49,24 +53,35 @@ impl Pager {
     ///
     /// # Errors
     ///
-    /// If another pager is alive, the cache folder cannot be written, or the program was linked
+    /// If another pager is alive, a folder cannot be written or is in use, or the program was linked
     /// without the patched llama.cpp.
     pub fn new(config: PagerConfig) -> Result<Self> {
         hooks::install()?;
-        let (files, folder) = (&config.file_system, &config.cache_dir);
-        files.create_folder(folder).map_err(PagerError::io("create", folder))?;
-        let file = files.create_scratch(folder).map_err(PagerError::io("create a file in", folder))?;
-        if file.is_in_memory() {
-            tracing::warn!(folder = %folder.display(), "the cache folder is in RAM, so evicting KV to it frees nothing");
-        }
-        let store = Store::new(file, folder, config.disk_quota);
         let engine = Engine::global().clone();
+        if engine.settings().is_some() {
+            return Err(PagerError::AlreadyExists);
+        }
+        let folder = config.conversation_dir.as_ref().map(|path| Folder::open(&config, path)).transpose()?;
+        let store = match &folder {
+            Some(folder) => folder.store.clone(),
+            None => Store::scratch(&config)?,
+        };
         engine.attach(Settings { config, store })?;
-        Ok(Self(Arc::new(Attachment(engine))))
+        Ok(Self(Arc::new(Attachment { engine, folder })))
     }
 
     fn engine(&self) -> &Arc<Engine> {
-        &self.0.0
+        &self.0.engine
+    }
+
+    /// The conversations that outlive the process.
+    ///
+    /// # Errors
+    ///
+    /// If the pager was made without [`PagerConfig::with_conversations`].
+    pub fn conversations(&self) -> Result<Conversations<'_>> {
+        let folder = self.0.folder.as_ref().ok_or(PagerError::NoConversationFolder)?;
+        Ok(Conversations::new(self.engine(), folder))
     }
 
     /// Gives memory back until at most `bytes` are resident, keeping what makes for the quickest return.
@@ -117,7 +132,12 @@ impl Pager {
         self.engine().set_budget(bytes)
     }
 
-    /// The budget in force.
+    /// A second bound, for memory pressure, which rises by itself to whatever a decode needs.
+    pub(crate) fn set_soft_budget(&self, bytes: Option<u64>) -> Result<EvictReport> {
+        self.engine().set_soft_budget(bytes)
+    }
+
+    /// The budget that was set.
     #[must_use]
     pub fn budget(&self) -> Option<u64> {
         self.engine().budget()

@@ -7,6 +7,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 use llama_cpp_sys_2::{self as ggml, ggml_backend_buffer_t, ggml_backend_buffer_type_t};
 use llama_paging_sys as sys;
 
+use super::identity::Samples;
 use super::kv::KvTensor;
 use super::tensor::Tensor;
 use crate::error::{PagerError, Result};
@@ -22,6 +23,8 @@ pub(crate) struct PagedBuffer {
     pub region: Arc<Region>,
     /// Sorted by offset. Empty for weights.
     pub kv: Vec<KvTensor>,
+    /// Of weights, if the pager keeps conversations.
+    pub(super) samples: Samples,
 }
 
 static BUFFERS: RwLock<Vec<Arc<PagedBuffer>>> = RwLock::new(Vec::new());
@@ -170,9 +173,21 @@ impl NewBuffer {
         }
     }
 
-    pub fn register(mut self, owner: usize, region: Region, kv: Vec<KvTensor>) -> ggml_backend_buffer_t {
-        let paged =
-            PagedBuffer { address: self.raw.addr(), base: self.base().addr(), owner, region: Arc::new(region), kv };
+    pub fn register(
+        mut self,
+        owner: usize,
+        region: Region,
+        kv: Vec<KvTensor>,
+        samples: Samples,
+    ) -> ggml_backend_buffer_t {
+        let paged = PagedBuffer {
+            address: self.raw.addr(),
+            base: self.base().addr(),
+            owner,
+            region: Arc::new(region),
+            kv,
+            samples,
+        };
         Engine::global().add_region(paged.region.clone());
         BUFFERS.write().unwrap_or_else(PoisonError::into_inner).push(Arc::new(paged));
         std::mem::take(&mut self.raw)

@@ -25,6 +25,7 @@ pub(crate) struct KvTensor {
     pub period: usize,
     /// The bytes of one cell in a run.
     pub cell_bytes: usize,
+    pub element: ggml::ggml_type,
 }
 
 impl KvTensor {
@@ -92,7 +93,15 @@ pub(super) unsafe fn allocate(
     for (tensor, kv) in tensors.iter().zip(described) {
         let (strips, cell_bytes) = if kv.transposed { (tensor.dimension(0), tensor.nb[0]) } else { (1, tensor.nb[1]) };
         let period = cell_bytes * tensor.dimension(1);
-        let placed = KvTensor { offset, first_unit, streams: tensor.dimension(2), strips, period, cell_bytes };
+        let placed = KvTensor {
+            offset,
+            first_unit,
+            streams: tensor.dimension(2),
+            strips,
+            period,
+            cell_bytes,
+            element: tensor.type_,
+        };
         offset = placed.span().range.end.next_multiple_of(FRAME);
         first_unit += placed.streams * placed.blocks_per_stream();
         layout.push(placed);
@@ -119,7 +128,7 @@ pub(super) unsafe fn allocate(
     let steps: Vec<_> =
         layers.scan(0, |start, layer| Some(std::mem::replace(start, *start + layer.len())..*start)).collect();
     let region = Region::new(buffer.memory.clone(), parts, Vec::new(), &steps);
-    Ok(buffer.register(cache, region, layout))
+    Ok(buffer.register(cache, region, layout, Default::default()))
 }
 
 #[cfg(test)]
@@ -128,7 +137,15 @@ mod tests {
 
     #[test]
     fn a_view_of_some_cells_needs_only_their_blocks_in_each_stream() {
-        let rows = KvTensor { offset: 4096, first_unit: 10, streams: 3, strips: 1, period: 1024 * 64, cell_bytes: 64 };
+        let rows = KvTensor {
+            offset: 4096,
+            first_unit: 10,
+            streams: 3,
+            strips: 1,
+            period: 1024 * 64,
+            cell_bytes: 64,
+            element: 1,
+        };
         let two_streams = 4096 + rows.period..4096 + 2 * rows.period + 512 * 64;
         assert_eq!(rows.units(&two_streams, 512 * 64), [14..16, 18..20]);
         assert_eq!(rows.units(&two_streams, two_streams.len()), [14..18, 18..22]);

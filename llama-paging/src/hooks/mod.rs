@@ -5,8 +5,9 @@
 
 mod buffers;
 mod graph;
+mod identity;
 mod kv;
-pub(crate) mod sequence;
+mod sequence;
 mod tensor;
 mod transfer;
 mod weights;
@@ -18,7 +19,10 @@ use std::{ptr, slice};
 use llama_cpp_sys_2::{ggml_backend_buffer_t, ggml_backend_buffer_type_t, ggml_tensor, llama_context};
 use llama_paging_sys as sys;
 
+pub(crate) use buffers::PagedBuffer;
 use graph::GraphPass;
+pub(crate) use kv::KvTensor;
+pub(crate) use sequence::{Sequence, Stream};
 use tensor::Tensor;
 
 use crate::attention;

@@ -13,6 +13,7 @@ use llama_cpp_sys_2::{self as ggml, ggml_backend_buffer_t, ggml_backend_buffer_t
 use llama_paging_sys::{self as sys, llama_paging_weight};
 
 use super::buffers::{NewBuffer, Target};
+use super::identity;
 use super::tensor::Tensor;
 use crate::error::Result;
 use crate::fs::ALIGNMENT;
@@ -107,7 +108,9 @@ pub(super) unsafe fn allocate(
         }
     }
     let region = Region::new(buffer.memory.clone(), parts, runs, &steps);
-    Ok(buffer.register(model, region, Vec::new()))
+    let sources = groups.values().flatten().map(|weight| (weight.tensor, &*weight.file, weight.file_offset));
+    let samples = settings.config.conversation_dir.is_some().then(|| identity::sample(sources)).transpose()?;
+    Ok(buffer.register(model, region, Vec::new(), samples.unwrap_or_default()))
 }
 
 fn class_of(tensor: Tensor, lookup_only: bool, target: &Target) -> Class {

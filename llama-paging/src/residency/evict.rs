@@ -167,11 +167,22 @@ impl Engine {
         None
     }
 
-    /// Sets the budget, and evicts down to it.
     pub fn set_budget(self: &Arc<Self>, budget: Option<u64>) -> Result<EvictReport> {
         let mut state = self.lock();
         state.check_budget(budget)?;
-        state.budget = budget;
+        let soft = state.soft_budget;
+        state.set_budgets(budget, soft);
+        self.obey_budget(state)
+    }
+
+    pub fn set_soft_budget(self: &Arc<Self>, budget: Option<u64>) -> Result<EvictReport> {
+        let mut state = self.lock();
+        let app = state.app_budget;
+        state.set_budgets(app, budget);
+        self.obey_budget(state)
+    }
+
+    fn obey_budget(self: &Arc<Self>, state: Guard<'_>) -> Result<EvictReport> {
         self.changed.notify_all();
         let (resident, ceiling) = (state.resident_bytes(), state.ceiling());
         match ceiling.filter(|&ceiling| state.held_bytes() > ceiling) {
@@ -194,7 +205,7 @@ impl Engine {
     }
 
     pub fn budget(&self) -> Option<u64> {
-        self.lock().budget
+        self.lock().app_budget
     }
 
     pub fn least_budget(&self) -> u64 {

@@ -14,6 +14,7 @@
 mod cells;
 mod contexts;
 mod costs;
+mod durable;
 mod evict;
 mod pass;
 mod queue;
@@ -30,6 +31,7 @@ use std::sync::{Arc, OnceLock, PoisonError};
 
 use contexts::Contexts;
 use costs::Meter;
+pub(crate) use durable::Stored;
 use pass::Progress;
 pub(crate) use pass::{Gate, Need, Pass, Purpose};
 use queue::Queue;
@@ -67,7 +69,11 @@ type Guard<'a> = MutexGuard<'a, State>;
 #[derive(Default)]
 struct State {
     settings: Option<Arc<Settings>>,
+    /// The bound in force: the app's, or the soft one if that is lower.
     budget: Option<u64>,
+    app_budget: Option<u64>,
+    /// Set under memory pressure. It gives way to what a decode needs.
+    soft_budget: Option<u64>,
     regions: BTreeMap<RegionId, Entry>,
     contexts: Contexts,
     passes: BTreeMap<u64, Progress>,
@@ -123,7 +129,7 @@ impl Engine {
         if state.settings.is_some() {
             return Err(PagerError::AlreadyExists);
         }
-        state.budget = settings.config.budget;
+        state.set_budgets(settings.config.budget, None);
         state.settings = Some(Arc::new(settings));
         state.meter = meter;
         state.timeline.restart();
@@ -132,7 +138,8 @@ impl Engine {
 
     pub fn detach(&self) {
         let mut state = self.lock();
-        (state.settings, state.budget) = (None, None);
+        state.settings = None;
+        state.set_budgets(None, None);
         self.rest.notify_all();
         self.changed.notify_all();
         drop(self.wait_while(state, |state| state.upkeep_running && state.settings.is_none()));

@@ -82,6 +82,8 @@ impl Engine {
         let mut state = self.lock();
         state.passes_begun += 1;
         let id = state.passes_begun;
+        let (app, soft) = (state.app_budget, state.soft_budget);
+        state.set_budgets(app, soft);
         if purpose != Purpose::Transfer {
             state.check_budget(state.budget)?;
             state.choose_what_stays(&needs);

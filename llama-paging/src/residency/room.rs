@@ -44,6 +44,11 @@ impl State {
         self.floor_bytes() + self.contexts.peak_scratch() + self.largest_step() + self.least_staging()
     }
 
+    pub(super) fn set_budgets(&mut self, app: Option<u64>, soft: Option<u64>) {
+        (self.app_budget, self.soft_budget) = (app, soft);
+        self.budget = app.into_iter().chain(soft.map(|soft| soft.max(self.least_budget()))).min();
+    }
+
     pub(super) fn check_budget(&self, budget: Option<u64>) -> Result<()> {
         match budget.map(|budget| (budget, self.least_budget())) {
             Some((budget, least)) if budget < least => Err(PagerError::BudgetTooSmall { budget, least }),
@@ -205,9 +210,14 @@ impl Engine {
                 let own_pins: usize = needs.iter().map(|need| need.units.range.len()).sum();
                 let all_pins: usize = state.units().map(|(_, _, unit)| unit.pins as usize).sum();
                 let moving = state.units().any(|(_, _, unit)| unit.saving || unit.residence == Residence::Loading);
+                let stuck = all_pins == own_pins && !moving;
+                if stuck && state.app_budget != Some(budget) {
+                    let app = state.app_budget;
+                    state.set_budgets(app, Some(budget + excess));
+                    continue;
+                }
                 let too_small = PagerError::BudgetTooSmall { budget, least: budget + excess };
-                let outcome =
-                    if all_pins > own_pins || moving { Ok(false) } else { Err(write_failure.unwrap_or(too_small)) };
+                let outcome = if !stuck { Ok(false) } else { Err(write_failure.unwrap_or(too_small)) };
                 return (state, outcome);
             }
             if victims.iter().any(|&id| state[id].claims > 0) {

@@ -111,10 +111,9 @@ impl Engine {
         (self.lock(), failure)
     }
 
-    /// Writes every unit of `wanted` that has changed, waiting for any that are being used.
-    pub(super) fn write_out(self: &Arc<Self>, wanted: impl Fn(&State) -> Vec<UnitId>) -> Result<()> {
+    /// Writes those of `ids`, which are sorted, that have changed. Waits for any that are being used.
+    pub(super) fn write_out(self: &Arc<Self>, mut ids: Vec<UnitId>) -> Result<()> {
         let mut state = self.lock();
-        let mut ids = wanted(&state);
         loop {
             ids.retain(|&id| state.get(id).is_some_and(|unit| unit.residence != Residence::Empty && !unit.on_flash()));
             let ready: Vec<_> = ids.iter().filter(|&&id| state[id].is_idle()).map(|&id| (id, Move::Write)).collect();
@@ -131,7 +130,8 @@ impl Engine {
     }
 
     pub fn flush(self: &Arc<Self>) -> Result<()> {
-        self.write_out(|state| state.units().map(|(id, ..)| id).collect())
+        let all = self.lock().units().map(|(id, ..)| id).collect();
+        self.write_out(all)
     }
 
     /// `moves` are sorted by unit.

@@ -14,6 +14,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use space::Space;
 
 use crate::codec::Format;
+use crate::config::PagerConfig;
 use crate::error::{PagerError, Result};
 use crate::fs::{self, ALIGNMENT, File};
 use crate::memory::Buffer;
@@ -29,7 +30,8 @@ pub(crate) struct Store {
     in_memory: bool,
     space: Mutex<Space>,
     /// Ranges whose slots are gone. Punching is slow, so it is left to [`Store::reclaim`].
-    dropped: Mutex<Vec<Range<u64>>>,
+    /// `None` once the store is closed.
+    dropped: Mutex<Option<Vec<Range<u64>>>>,
     bytes: AtomicU64,
 }
 
@@ -70,8 +72,19 @@ pub(crate) struct Block<'a> {
 impl Store {
     pub fn new(file: Box<dyn File>, path: &Path, quota: Option<u64>) -> Arc<Self> {
         let in_memory = file.is_in_memory();
-        let (space, dropped, bytes) = Default::default();
+        if in_memory {
+            tracing::warn!(path = %path.display(), "the store is in RAM, so evicting KV to it frees nothing");
+        }
+        let (space, dropped, bytes) = (Mutex::default(), Mutex::new(Some(Vec::new())), AtomicU64::new(0));
         Arc::new(Self { file, path: path.to_owned(), quota, in_memory, space, dropped, bytes })
+    }
+
+    /// A store with no name, which vanishes with the process.
+    pub fn scratch(config: &PagerConfig) -> Result<Arc<Self>> {
+        let (files, folder) = (&config.file_system, &config.cache_dir);
+        files.create_folder(folder).map_err(PagerError::io("create", folder))?;
+        let file = files.create_scratch(folder).map_err(PagerError::io("create a file in", folder))?;
+        Ok(Self::new(file, folder, config.disk_quota))
     }
 
     pub fn bytes(&self) -> u64 {
@@ -130,7 +143,7 @@ impl Store {
 
     /// Gives the space of dropped slots back to the file system.
     pub fn reclaim(&self) {
-        let mut dropped = std::mem::take(&mut *lock(&self.dropped));
+        let mut dropped = lock(&self.dropped).as_mut().map(std::mem::take).unwrap_or_default();
         dropped.sort_unstable_by_key(|range| range.start);
         for run in dropped.chunk_by(|before, next| before.end == next.start) {
             self.punch(run[0].start..run[run.len() - 1].end);
@@ -144,6 +157,19 @@ impl Store {
         let len = self.len()?;
         lock(&self.space).gaps(len).into_iter().for_each(|gap| self.punch(gap));
         Ok(())
+    }
+
+    /// Writes only past the present end from now on, because something unreadable may have blocks here.
+    pub fn keep_unclaimed(&self) -> Result<()> {
+        let len = self.len()?;
+        lock(&self.space).avoid_up_to(len);
+        Ok(())
+    }
+
+    /// Leaves the file as it is from now on, whatever slots are dropped.
+    pub fn close(&self) {
+        self.reclaim();
+        *lock(&self.dropped) = None;
     }
 
     /// Where holes cannot be made, the space is still used again.
@@ -189,7 +215,9 @@ impl Slot {
 impl Drop for Slot {
     fn drop(&mut self) {
         self.store.bytes.fetch_sub(self.address.padded_len() as u64, Relaxed);
-        lock(&self.store.dropped).push(self.address.range());
+        if let Some(dropped) = &mut *lock(&self.store.dropped) {
+            dropped.push(self.address.range());
+        }
     }
 }
 

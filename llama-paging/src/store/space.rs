@@ -16,6 +16,8 @@ pub(super) struct Space {
     /// The empty lanes before `lanes`, which is where the ones never used begin.
     empty_lanes: BTreeSet<u64>,
     lanes: u64,
+    /// Nothing new goes in the lanes before this one.
+    first_lane: u64,
 }
 
 impl Space {
@@ -24,8 +26,9 @@ impl Space {
         let fits = |&start: &u64| {
             !start.is_multiple_of(LANE) && start % LANE + len <= LANE && self.is_free(start..start + len)
         };
-        let empty_lane = self.empty_lanes.first().filter(|_| len <= LANE).unwrap_or(&self.lanes);
-        let start = after.filter(fits).unwrap_or(empty_lane * LANE);
+        let empty_lane =
+            self.empty_lanes.range(self.first_lane..).next().filter(|_| len <= LANE).unwrap_or(&self.lanes);
+        let start = after.filter(|start| start / LANE >= self.first_lane).filter(fits).unwrap_or(empty_lane * LANE);
         self.mark(start..start + len);
         start
     }
@@ -46,6 +49,11 @@ impl Space {
                 self.empty_lanes.insert(lane);
             }
         }
+    }
+
+    pub fn avoid_up_to(&mut self, end: u64) {
+        self.first_lane = end.div_ceil(LANE);
+        self.lanes = self.lanes.max(self.first_lane);
     }
 
     /// The ranges before `end` that are not taken.
