@@ -1,0 +1,152 @@
+//! Saved state is stock's, byte for byte, and either side loads the other's.
+
+use llama_paging::context::LlamaContext;
+use llama_paging::context::session::LlamaStateSeqFlags;
+use llama_paging_tests::*;
+
+use crate::{Layout, small};
+
+/// The whole state of a context.
+pub fn bytes(context: &LlamaContext) -> Vec<u8> {
+    let mut bytes = vec![0; context.get_state_size()];
+    // SAFETY: the buffer has the size that the context asks for.
+    assert_eq!(unsafe { context.copy_state_data(bytes.as_mut_ptr()) }, bytes.len());
+    bytes
+}
+
+/// The state of one sequence.
+pub fn sequence_bytes(context: &LlamaContext, sequence: i32, flags: LlamaStateSeqFlags) -> Vec<u8> {
+    let mut bytes = vec![0; context.state_seq_get_size_ext(sequence, flags)];
+    // SAFETY: the buffer has the size that the context asks for.
+    assert_eq!(unsafe { context.state_seq_get_data_ext(bytes.as_mut_ptr(), sequence, flags) }, bytes.len());
+    bytes
+}
+
+/// Loads what [`bytes`] gave, and says whether that worked.
+pub fn set(context: &mut LlamaContext, bytes: &[u8]) -> bool {
+    // SAFETY: the bytes are a whole state, as llama.cpp wrote it.
+    unsafe { context.set_state_data(bytes) > 0 }
+}
+
+/// Loads what [`sequence_bytes`] gave without flags, or a prefix of it, and says whether that worked.
+pub fn set_sequence(context: &mut LlamaContext, sequence: i32, bytes: &[u8]) -> bool {
+    // SAFETY: llama.cpp wrote these bytes, and checks each read against their length.
+    unsafe { context.state_seq_set_data_ext(bytes, sequence, LlamaStateSeqFlags::empty()) }
+}
+
+/// Every form of saved state of one conversation, each taken straight after `evict`.
+fn save_every_way(spec: Spec, layout: Layout, evict: &dyn Fn()) -> [Vec<u8>; 5] {
+    let (folder, model) = (scratch(), load(spec));
+    let mut context = context(&model, layout.params(1024).with_swa_full(false));
+    decode(&mut context, &tokens(1, 300));
+    let path = folder.path().join("state");
+    std::array::from_fn(|form| {
+        evict();
+        match form {
+            0 => return bytes(&context),
+            1 => return sequence_bytes(&context, 0, LlamaStateSeqFlags::empty()),
+            2 => return sequence_bytes(&context, 0, LlamaStateSeqFlags::PARTIAL_ONLY),
+            3 => context.state_save_file(&path, &tokens(1, 300)).unwrap(),
+            _ => assert!(context.state_seq_save_file(&path, 0, &tokens(1, 300)).unwrap() > 0),
+        }
+        std::fs::read(&path).unwrap()
+    })
+}
+
+/// Loads each whole form over other, evicted content, and asks a question.
+fn load_every_way(spec: Spec, layout: Layout, saved: &[Vec<u8>; 5], evict: &dyn Fn()) -> Vec<f32> {
+    let (folder, model) = (scratch(), load(spec));
+    let mut context = context(&model, layout.params(1024).with_swa_full(false));
+    let path = folder.path().join("state");
+    let answers = [0, 1, 3, 4].map(|form| {
+        decode(&mut context, &tokens(5, 20));
+        std::fs::write(&path, &saved[form]).unwrap();
+        evict();
+        match form {
+            0 => assert!(set(&mut context, &saved[form])),
+            1 => assert!(set_sequence(&mut context, 0, &saved[form])),
+            3 => assert_eq!(context.state_load_file(&path, 300).unwrap(), tokens(1, 300)),
+            _ => assert_eq!(context.state_seq_load_file(&path, 0, 300).unwrap().0, tokens(1, 300)),
+        }
+        assert_eq!(context.kv_cache_seq_pos_max(0), 299);
+        evict();
+        decode(&mut context, &tokens(2, 8))
+    });
+    answers.concat()
+}
+
+#[test]
+fn saved_state_is_stocks_and_loads_on_either_side() {
+    let _turn = turn();
+    let layouts = Layout::ALL.map(|layout| (Family::Llama, layout));
+    let families = [Family::Gemma3, Family::Lfm2, Family::DeepSeek2].map(|family| (family, Layout::ALL[0]));
+    for (family, layout) in layouts.into_iter().chain(families) {
+        let (spec, what) = (small(family), format!("{family:?} {layout:?}"));
+        let stock = save_every_way(spec, layout, &|| {});
+        let paged = {
+            let pager = pager();
+            save_every_way(spec, layout, &|| {
+                pager.evict_to(0).unwrap();
+                assert_eq!(pager.stats().kv_bytes, 0, "{what}: KV is still resident");
+            })
+        };
+        for (form, (stock, paged)) in stock.iter().zip(&paged).enumerate() {
+            assert!(stock == paged, "{what}: form {form} differs");
+        }
+        assert_like_stock(what, |evict| load_every_way(spec, layout, &paged, evict));
+    }
+}
+
+/// This form leaves its bytes in a buffer of the cache's own type, and moves them by tensor copies.
+#[test]
+fn state_is_kept_on_the_device() {
+    let _turn = turn();
+    for layout in Layout::F16 {
+        assert_like_stock(format!("{layout:?}"), |evict| {
+            let model = load(small(Family::Llama));
+            let mut context = context(&model, layout.params(1024));
+            decode(&mut context, &tokens(1, 300));
+            evict();
+            let state = context.state_seq_get(0, LlamaStateSeqFlags::ON_DEVICE).unwrap();
+            context.clear_kv_cache();
+            decode(&mut context, &tokens(3, 20));
+            evict();
+            context.state_seq_set(&state, 0).unwrap();
+            converse(&mut context, 4, evict)
+        });
+    }
+}
+
+#[test]
+fn a_failed_load_spares_other_sequences() {
+    let _turn = turn();
+    for layout in Layout::F16 {
+        assert_like_stock(format!("{layout:?}"), |evict| {
+            let model = load(small(Family::Llama));
+            let mut context = context(&model, layout.params(1024).with_n_seq_max(2).with_kv_unified(true));
+            decode(&mut context, &tokens(1, 300));
+            let saved = sequence_bytes(&context, 0, LlamaStateSeqFlags::empty());
+            evict();
+            assert!(!set_sequence(&mut context, 1, &saved[..saved.len() * 3 / 4]));
+            assert_eq!(context.kv_cache_seq_pos_max(1), -1);
+            converse(&mut context, 4, evict)
+        });
+    }
+}
+
+#[test]
+fn a_file_of_another_kv_type_is_refused() {
+    let _turn = turn();
+    assert_like_stock("another type", |evict| {
+        let (folder, model) = (scratch(), load(small(Family::Llama)));
+        let path = folder.path().join("state");
+        let mut contexts = [Layout::ALL[0], Layout::ALL[2]].map(|layout| context(&model, layout.params(512)));
+        for context in &mut contexts {
+            decode(context, &tokens(1, 260));
+        }
+        contexts[0].state_save_file(&path, &[]).unwrap();
+        evict();
+        assert!(contexts[1].state_load_file(&path, 1).is_err());
+        converse(&mut contexts[1], 20, evict)
+    });
+}

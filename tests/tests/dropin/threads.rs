@@ -1,0 +1,94 @@
+//! Several models and contexts at work on several threads, while another evicts.
+
+use std::time::Duration;
+
+use llama_paging::context::params::LlamaContextParams;
+use llama_paging::model::LlamaModel;
+use llama_paging_tests::*;
+
+use crate::{Layout, small};
+
+fn specs() -> [Spec; 2] {
+    [small(Family::Llama), small(Family::Qwen3Moe).with_weights(Weights::Q4_0)]
+}
+
+fn params(round: usize) -> LlamaContextParams {
+    Layout::F16[round % 2].params(512).with_n_ubatch(32)
+}
+
+/// Makes, uses and drops contexts.
+fn work(model: &LlamaModel, worker: usize) -> Vec<f32> {
+    let talk = |round: usize| converse(&mut context(model, params(round)), 100 + 60 * worker, || {});
+    (0..3).flat_map(talk).collect()
+}
+
+/// Two workers share the first model, a third has the second, and a fourth loads and drops its own.
+fn work_side_by_side(mut meanwhile: impl FnMut()) -> Vec<f32> {
+    let models = &specs().map(load);
+    std::thread::scope(|scope| {
+        let workers = [0, 1, 2, 3].map(|worker| {
+            scope.spawn(move || match worker {
+                3 => specs().into_iter().flat_map(|spec| work(&load(spec), 0)).collect(),
+                _ => work(&models[worker / 2], worker + 1),
+            })
+        });
+        while !workers.iter().all(|worker| worker.is_finished()) {
+            meanwhile();
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        workers.into_iter().flat_map(|worker| worker.join().unwrap()).collect()
+    })
+}
+
+#[test]
+fn evictions_land_during_decodes() {
+    let _turn = turn();
+    assert_like_stock("four workers", |evict| work_side_by_side(evict));
+}
+
+#[test]
+fn evictions_land_during_restores() {
+    let _turn = turn();
+    let expected = work_side_by_side(|| {});
+    let pager = pager();
+    let logits = work_side_by_side(|| {
+        pager.evict_to(0).unwrap();
+        pager.prefetch();
+        pager.evict_to(pager.stats().working_set_bytes / 3).unwrap();
+    });
+    assert_identical(&expected, &logits, "four workers");
+}
+
+#[test]
+fn workers_share_a_small_budget() {
+    let _turn = turn();
+    let expected = work_side_by_side(|| {});
+    let pager = pager();
+    let least = {
+        let models = specs().map(load);
+        let mut contexts = [0, 0, 1, 1].map(|model| context(&models[model], params(1)));
+        contexts.iter_mut().for_each(|context| drop(decode(context, &tokens(1, 280))));
+        pager.least_budget()
+    };
+    // Contexts that compute at the same time each need their compute buffers, which are under 512 KiB here.
+    pager.set_budget(Some(least + 3 * (512 << 10))).unwrap();
+    let before = pager.stats().bytes_read;
+    assert_identical(&expected, &work_side_by_side(|| {}), "four workers");
+    let size: u64 = specs().iter().map(|spec| spec.weight_bytes().unwrap()).sum();
+    assert!(pager.stats().bytes_read - before > 4 * size, "nothing was streamed: {:?}", pager.stats());
+}
+
+#[test]
+fn a_context_moves_between_threads() {
+    let _turn = turn();
+    assert_like_stock("moved", |evict| {
+        let model = load(specs()[0]);
+        let mut context =
+            std::thread::scope(|scope| scope.spawn(|| context(&model, context_params(512))).join().unwrap());
+        let rounds = (0..4).flat_map(|round| {
+            evict();
+            std::thread::scope(|scope| scope.spawn(|| decode(&mut context, &tokens(round, 100))).join().unwrap())
+        });
+        rounds.collect()
+    });
+}
