@@ -105,6 +105,9 @@ pub struct MemoryArgs {
     /// Use llama.cpp's own attention on the CPU, for logits that are bit-identical to stock's
     #[arg(long)]
     pub no_block_attention: bool,
+    /// Save the conversation in this folder after every turn, and go on with the one that is there
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    pub conversation: Option<PathBuf>,
     /// The folder for evicted KV [default: ~/.cache/llama-paging]
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     pub cache_dir: Option<PathBuf>,

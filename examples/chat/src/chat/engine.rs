@@ -14,7 +14,7 @@ use llama_paging::context::params::LlamaContextParams;
 use llama_paging::llama_backend::LlamaBackend;
 use llama_paging::model::LlamaModel;
 use llama_paging::model::params::LlamaModelParams;
-use llama_paging::{KvCodec, Pager, PagerConfig, opencl};
+use llama_paging::{KvCodec, Pager, PagerConfig, PagerError, opencl};
 
 use crate::args::{Codec, Device, MemoryArgs, ModelArgs};
 use crate::{dirs, hub, logs, ui};
@@ -42,7 +42,10 @@ impl Engine {
         let unloadable = || format!("cannot load {}", path.display());
         let size = check_file(&path).with_context(unloadable)?;
 
-        let pager = Pager::new(pager_config(memory, size)?)?;
+        let pager = Pager::new(pager_config(memory, size)?).map_err(|error| match error {
+            PagerError::InUse { path } => anyhow!("{} is in use by another chat", path.display()),
+            error => error.into(),
+        })?;
         let model = LlamaModel::load_from_file(&backend, &path, &params);
         let model = model.map_err(|error| explain(&pager, device, error)).with_context(unloadable)?;
         let is_encoder = setting(&model, "attention.causal").is_some_and(|causal| causal == "false")
@@ -147,8 +150,6 @@ fn pager_config(args: &MemoryArgs, model_size: u64) -> Result<PagerConfig> {
         Codec::Q4 => KvCodec::Q4,
     };
     let config = PagerConfig::new(folder).with_kv_codec(codec).with_block_attention(!args.no_block_attention);
-    Ok(match args.budget {
-        Some(budget) => config.with_budget(budget.of(model_size)),
-        None => config,
-    })
+    let config = args.conversation.iter().fold(config, PagerConfig::with_conversations);
+    Ok(args.budget.map(|budget| budget.of(model_size)).into_iter().fold(config, PagerConfig::with_budget))
 }

@@ -9,6 +9,7 @@ mod printer;
 mod prompt;
 mod report;
 mod reuse;
+mod saved;
 mod sequence;
 mod session;
 mod template;
@@ -19,10 +20,10 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use llama_paging::Pager;
 use llama_paging::model::LlamaModel;
 use llama_paging::pressure::{Monitor, MonitorConfig};
 use llama_paging::token::LlamaToken;
+use llama_paging::{Conversations, Pager};
 
 use self::command::Request;
 use self::engine::Engine;
@@ -56,21 +57,24 @@ pub fn run(args: &ChatArgs) -> Result<ExitCode> {
     let prompter = Prompter::new(&engine.model, &template.unwrap_or_else(|| own_template(&engine.model)))?;
     let sequence = Sequence::new(&engine, engine.new_context(&args.model)?);
     let mut session = Session::new(transcript, sequence, prompter, args);
-    let opening = session.opening()?;
     ui::note(format_args!("{}, context of {} tokens", engine.description, session.sequence.capacity()));
+    let store = args.memory.conversation.is_some().then(|| engine.pager.conversations()).transpose()?;
+    let is_resumed = store.map_or(Ok(false), |store| saved::resume(store, &mut session))?;
+    let opening = session.opening()?;
 
     let input = Input::open(&engine.pager, !args.no_history)?;
-    if input.is_terminal() {
+    if input.is_terminal() && !is_resumed {
         engine.wait_for_weights()?;
     }
     let interrupt = Interrupt::install(!input.is_terminal())?;
-    let mut chat = Chat { pager: &engine.pager, session, input, interrupt, stops: 0 };
+    let mut chat = Chat { pager: &engine.pager, store, session, input, interrupt, stops: 0 };
     chat.start(&opening)?;
     chat.converse()
 }
 
 struct Chat<'a> {
     pager: &'a Pager,
+    store: Option<Conversations<'a>>,
     session: Session<'a>,
     input: Input,
     interrupt: Interrupt,
@@ -80,7 +84,7 @@ struct Chat<'a> {
 
 impl Chat<'_> {
     fn start(&mut self, opening: &[LlamaToken]) -> Result<()> {
-        if self.session.transcript.document.is_some() {
+        if self.session.transcript.document.is_some() && self.session.sequence.len() == 0 {
             let started = Instant::now();
             if self.session.read_ahead(opening, &self.interrupt.begin())? {
                 let time = report::seconds(started.elapsed());
@@ -89,6 +93,7 @@ impl Chat<'_> {
                 ensure!(self.input.is_terminal(), "stopped while reading the document");
                 ui::note("stopped; the rest of the document is read with your first message");
             }
+            self.save().unwrap_or_else(|error| ui::error(&error));
         }
         if self.input.is_terminal() {
             ui::note("type a message, or /help");
@@ -132,6 +137,7 @@ impl Chat<'_> {
             }
             Request::Clear => {
                 self.session.clear()?;
+                self.save()?;
                 ui::note("the conversation is cleared");
             }
             Request::Evict(size) => self.evict(size)?,
@@ -145,11 +151,19 @@ impl Chat<'_> {
 
     fn end_turn(&mut self, outcome: Option<&Outcome>) -> Result<()> {
         self.stops = if outcome.is_none_or(|outcome| outcome.end == End::Stopped) { self.stops + 1 } else { 0 };
-        match outcome {
-            Some(outcome) => ui::note(report::turn(outcome, &self.session.sequence, self.pager)),
-            None => ui::note("[stopped before the reply; the conversation is as it was]"),
-        }
-        Ok(())
+        let Some(outcome) = outcome else {
+            ui::note("[stopped before the reply; the conversation is as it was]");
+            return Ok(());
+        };
+        // In this order, a script that has seen the end of a reply knows that the turn is on flash.
+        let saved = self.save();
+        session::end_line()?;
+        ui::note(report::turn(outcome, &self.session.sequence, self.pager));
+        saved
+    }
+
+    fn save(&mut self) -> Result<()> {
+        self.store.map_or(Ok(()), |store| saved::save(store, &mut self.session))
     }
 
     fn evict(&self, keep: Size) -> Result<()> {

@@ -24,16 +24,14 @@ impl<W: Write> Printer<W> {
         self.out.flush()
     }
 
-    /// Ends the line, and returns the reply as the model wrote it, less a character that it left unfinished.
-    pub fn finish(mut self) -> io::Result<String> {
-        writeln!(self.out)?;
-        self.out.flush()?;
-        Ok(self.text)
+    /// The reply as the model wrote it, less a character that it left unfinished.
+    pub fn into_text(self) -> String {
+        self.text
     }
 }
 
 /// Shows control characters, other than line feeds and tabs, instead of sending them.
-pub fn harmless(text: &str) -> String {
+fn harmless(text: &str) -> String {
     const CONTROL_PICTURES: u32 = 0x2400;
     let visible = |character: char| match character {
         '\n' | '\t' => Some(character),
@@ -67,20 +65,19 @@ mod tests {
         let mut screen = String::new();
         let mut printer = Printer::new(Screen(&mut screen));
         bytes.chunks(piece).for_each(|chunk| printer.push(chunk).unwrap());
-        printer.finish().unwrap();
         screen
     }
 
     #[test]
     fn characters_are_never_split() {
         for piece in 1..6 {
-            assert_eq!(print("é世界🦙!".as_bytes(), piece), "é世界🦙!\n");
+            assert_eq!(print("é世界🦙!".as_bytes(), piece), "é世界🦙!");
         }
-        assert_eq!(print(b"a\xFFb\xF0\x9F", 1), "a\u{fffd}b\n");
+        assert_eq!(print(b"a\xFFb\xF0\x9F", 1), "a\u{fffd}b");
     }
 
     #[test]
     fn escape_sequences_are_shown_and_not_sent() {
-        assert_eq!(print("\x1b[2J\u{9b}1m\x07\r\n\tx\x7f".as_bytes(), 1), "␛[2J\u{fffd}1m␇\n\tx\u{fffd}\n");
+        assert_eq!(print("\x1b[2J\u{9b}1m\x07\r\n\tx\x7f".as_bytes(), 1), "␛[2J\u{fffd}1m␇\n\tx\u{fffd}");
     }
 }

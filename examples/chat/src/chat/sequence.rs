@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use anyhow::{Context, Result};
+use llama_paging::PagerError;
 use llama_paging::context::LlamaContext;
 use llama_paging::llama_batch::LlamaBatch;
 use llama_paging::model::{LlamaModel, RopeType};
@@ -10,6 +11,7 @@ use llama_paging::token::LlamaToken;
 
 use super::engine::{self, Engine};
 use super::reuse::{self, Plan};
+use crate::ui;
 
 pub struct Sequence<'a> {
     pub model: &'a LlamaModel,
@@ -19,12 +21,14 @@ pub struct Sequence<'a> {
     tokens: Vec<LlamaToken>,
     /// How many of `tokens` the cache holds. A token's position is its index.
     decoded: usize,
+    /// Whether a cache that turns out to be lost may be made again. Once a prompt, so that a bad disk is an error.
+    may_rebuild: bool,
 }
 
 impl<'a> Sequence<'a> {
     pub fn new(engine: &'a Engine, context: LlamaContext<'a>) -> Self {
         let batch = LlamaBatch::new(context.n_batch() as usize, 1);
-        Self { model: &engine.model, context, engine, batch, tokens: Vec::new(), decoded: 0 }
+        Self { model: &engine.model, context, engine, batch, tokens: Vec::new(), decoded: 0, may_rebuild: true }
     }
 
     pub fn len(&self) -> usize {
@@ -33,6 +37,23 @@ impl<'a> Sequence<'a> {
 
     pub fn capacity(&self) -> usize {
         self.context.n_ctx() as usize
+    }
+
+    pub fn tokens(&self) -> &[LlamaToken] {
+        &self.tokens
+    }
+
+    pub fn decoded(&self) -> usize {
+        self.decoded
+    }
+
+    /// Takes on the tokens of a cache that was resumed with the first `decoded` of them.
+    pub fn adopt(&mut self, tokens: Vec<LlamaToken>, decoded: usize) {
+        (self.tokens, self.decoded) = (tokens, decoded);
+        let is_known = |token: &LlamaToken| (0..self.model.n_vocab()).contains(&token.0);
+        if decoded > self.len() || !self.is_in_step() || !self.tokens.iter().all(is_known) {
+            self.clear();
+        }
     }
 
     /// How many tokens are still to be decoded.
@@ -67,11 +88,12 @@ impl<'a> Sequence<'a> {
         }
         self.rewind(plan.kept.min(plan.tokens.len().saturating_sub(1)));
         self.tokens = plan.tokens;
+        self.may_rebuild = true;
         Ok(())
     }
 
-    /// Decodes one batch of the pending tokens. After an error they are pending still.
-    pub fn decode_batch(&mut self) -> Result<()> {
+    /// Decodes one batch of the pending tokens, and returns its size. After an error they are pending still.
+    pub fn decode_batch(&mut self) -> Result<usize> {
         let end = self.tokens.len().min(self.decoded + self.context.n_batch() as usize);
         self.batch.clear();
         for index in self.decoded..end {
@@ -79,15 +101,19 @@ impl<'a> Sequence<'a> {
         }
         if let Err(error) = self.context.decode(&mut self.batch) {
             let error = self.engine.explain(error);
+            if self.decoded > 0 && self.may_rebuild && is_lost_cache(&error) {
+                ui::note(format_args!("rebuilding the cache from the text, because {error}"));
+                self.may_rebuild = false;
+                self.rewind_all();
+                return Ok(0);
+            }
             // llama.cpp takes a failed batch out of a KV cache, but recurrent state may be half updated.
-            let is_intact = self.context.kv_cache_seq_pos_max(0) + 1 == self.decoded as i32;
-            if !is_intact || has_recurrent_state(self.model) {
+            if !self.is_in_step() || has_recurrent_state(self.model) {
                 self.rewind_all();
             }
             return Err(error).context("the model could not run");
         }
-        self.decoded = end;
-        Ok(())
+        Ok(end - std::mem::replace(&mut self.decoded, end))
     }
 
     pub fn clear(&mut self) {
@@ -97,6 +123,10 @@ impl<'a> Sequence<'a> {
 
     pub fn spell(&self, token: LlamaToken) -> Vec<u8> {
         self.model.vocab().token_to_piece(token, false, None)
+    }
+
+    fn is_in_step(&self) -> bool {
+        self.context.kv_cache_seq_pos_max(0) + 1 == self.decoded as i32
     }
 
     /// Takes the cache back to its first `length` tokens or, where it cannot go back, to none.
@@ -127,6 +157,11 @@ impl<'a> Sequence<'a> {
         self.decoded -= gap.len();
         Ok(())
     }
+}
+
+/// Whether stored KV may be what could not be read back. Nothing short of decoding its tokens again mends that.
+fn is_lost_cache(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(PagerError::Damaged { .. } | PagerError::Io { .. } | PagerError::CacheUnusable))
 }
 
 fn has_recurrent_state(model: &LlamaModel) -> bool {

@@ -1,6 +1,6 @@
 //! One conversation: fits it in the context, reads what is new, and writes the reply.
 
-use std::io;
+use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -78,24 +78,23 @@ impl<'a> Session<'a> {
     /// Decodes the opening now, so that the first question does not wait for it. Returns whether it got to the end.
     pub fn read_ahead(&mut self, opening: &[LlamaToken], work: &Stoppable) -> Result<bool> {
         self.sequence.apply(self.sequence.plan(opening))?;
-        self.prefill(work)
+        Ok(self.prefill(work)?.is_some())
     }
 
-    /// Prints the reply to `question`. If it fails, or is stopped before the reply (`None`), the turn is not kept.
+    /// Prints the reply to `question`, all but its [`end_line`].
+    ///
+    /// If it fails, or is stopped before the reply (`None`), the turn is not kept.
     pub fn ask(&mut self, question: &str, work: &Stoppable) -> Result<Option<Outcome>> {
         let started = Instant::now();
         self.ensure_plausible("the message", question)?;
         let turns = self.transcript.turns.len();
         self.make_room(question)?;
-        let read = self.sequence.pending();
-        if !self.prefill(work)? {
-            return Ok(None);
-        }
+        let Some(read) = self.prefill(work)? else { return Ok(None) };
         let (first_token, mut tokens, mut printer) = (started.elapsed(), Vec::new(), Printer::new(io::stdout()));
         let end = self.generate(question, &mut tokens, &mut printer, work);
         let seconds = (started.elapsed() - first_token).as_secs_f64();
-        let reply = printer.finish().context(OutputClosed)?;
-        let end = end?;
+        let end = end.or_else(|error| end_line().and(Err(error)))?;
+        let reply = printer.into_text();
         let dropped = turns - self.transcript.turns.len();
         self.transcript.turns.push(Turn { question: question.to_owned(), reply });
         let decodes = tokens.len().saturating_sub(usize::from(end != End::Finished));
@@ -156,15 +155,19 @@ impl<'a> Session<'a> {
         Ok(End::Limit)
     }
 
-    /// Decodes all pending tokens, unless it is stopped.
-    fn prefill(&mut self, work: &Stoppable) -> Result<bool> {
-        let total = self.sequence.pending();
-        let bar = (total > self.sequence.context.n_batch() as usize).then(|| ui::tokens_bar("read", total as u64));
+    /// Decodes all pending tokens and returns how many that took, or `None` if it is stopped.
+    fn prefill(&mut self, work: &Stoppable) -> Result<Option<usize>> {
+        let (mut read, mut bar) = (0, None);
         while self.sequence.pending() > 0 && !work.is_stopped() {
-            bar.iter().for_each(|bar| bar.set_position((total - self.sequence.pending()) as u64));
-            self.sequence.decode_batch()?;
+            let total = read + self.sequence.pending();
+            if total > self.sequence.context.n_batch() as usize {
+                let bar = bar.get_or_insert_with(|| ui::tokens_bar("read", total as u64));
+                bar.set_length(total as u64);
+                bar.set_position(read as u64);
+            }
+            read += self.sequence.decode_batch()?;
         }
-        Ok(!work.is_stopped())
+        Ok((!work.is_stopped()).then_some(read))
     }
 
     /// Makes the sequence the prompt for `question`, with room for at least one more token.
@@ -223,6 +226,11 @@ impl<'a> Session<'a> {
             _ => "shorten it, or use a model with a longer context".to_owned(),
         }
     }
+}
+
+/// Ends a reply.
+pub fn end_line() -> Result<()> {
+    writeln!(io::stdout()).context(OutputClosed)
 }
 
 /// In llama.cpp's order.

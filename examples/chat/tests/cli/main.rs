@@ -1,6 +1,7 @@
 //! The `llama-paging` binary, run as people and scripts run it.
 
 mod chat;
+mod conversation;
 mod errors;
 mod fetch;
 mod mock_hub;

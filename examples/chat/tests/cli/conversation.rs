@@ -1,0 +1,110 @@
+//! `--conversation`: a chat goes on in a new process.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::path::PathBuf;
+use std::process::{Child, Command};
+
+use llama_paging_models::Family;
+
+use crate::user::{User, run, tiny};
+
+const FLAGS: &str = "-n 12 --temp 0 --conversation saved";
+
+fn chat(user: &User, family: Family) -> Command {
+    user.chat_with(&tiny(family), FLAGS)
+}
+
+/// Longer than a KV block and than the sliding window.
+fn long_message() -> String {
+    format!("{}\n", "Some words. ".repeat(40))
+}
+
+/// A chat that has finished one reply and waits for more.
+fn after_one_reply(command: &mut Command, message: &str) -> Child {
+    let mut child = command.spawn().unwrap();
+    child.stdin.as_ref().unwrap().write_all(message.as_bytes()).unwrap();
+    assert_ne!(BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap(), 0);
+    child
+}
+
+/// The conversation's own file, and the larger one with the KV blocks.
+fn files(user: &User) -> [PathBuf; 2] {
+    let mut files: Vec<_> = fs::read_dir(user.path("saved")).unwrap().map(|entry| entry.unwrap().path()).collect();
+    files.sort_by_key(|file| fs::metadata(file).unwrap().len());
+    files.last_chunk().unwrap().clone()
+}
+
+#[test]
+fn a_killed_chat_goes_on_with_its_document_and_reads_only_what_is_new() {
+    let user = User::new();
+    let mut first = user.chat("-n 12 --conversation saved -f");
+    let mut child = after_one_reply(first.arg(user.write("notes", "The cat is called Mabel.")), "Say OK.\n");
+    child.kill().unwrap();
+    child.wait().unwrap();
+
+    let resumed = run(&mut user.chat("-n 12 --conversation saved"), "What is the cat called?").ok();
+    assert!(resumed.stderr.contains("resumed 1 turn,") && resumed.stdout.contains("Mabel"), "{resumed:#?}");
+    assert!(resumed.figures("read")[0] < 20, "{resumed:#?}");
+}
+
+#[test]
+fn every_kind_of_cache_resumes_as_if_the_process_had_stayed() {
+    for family in [Family::Llama, Family::Gemma3, Family::Lfm2] {
+        let (user, lines) = (User::new(), [long_message(), "Next\n".to_owned()]);
+        let unbroken = run(&mut chat(&User::new(), family), lines.concat()).ok();
+        let [first, second] = lines.map(|line| run(&mut chat(&user, family), line).ok());
+        assert_eq!(second.figures("read")[0], unbroken.figures("read")[1], "{family:?}");
+        assert_eq!(first.stdout + &second.stdout, unbroken.stdout, "{family:?}");
+    }
+}
+
+#[test]
+fn a_cache_that_is_damaged_or_does_not_match_is_rebuilt_from_the_text() {
+    let flip_bits = |user: &User| {
+        let [_, blocks] = files(user);
+        let mut bytes = fs::read(&blocks).unwrap();
+        bytes.iter_mut().skip(8192).step_by(1000).for_each(|byte| *byte ^= 1);
+        fs::write(blocks, bytes).unwrap();
+    };
+    let cases: [(&dyn Fn(&User), _, _); 2] =
+        [(&flip_bits, Family::Llama, "damaged"), (&|_| {}, Family::Qwen3, "another model")];
+    for (harm, family, cause) in cases {
+        let user = User::new();
+        run(&mut chat(&user, Family::Llama), long_message()).ok();
+        harm(&user);
+        let rebuilt = run(&mut chat(&user, family), "Next\n").ok();
+        assert!(rebuilt.stderr.contains("rebuilding the cache") && rebuilt.stderr.contains(cause), "{rebuilt:#?}");
+        assert!(rebuilt.figures("read")[0] > 256, "{rebuilt:#?}");
+        assert!(run(&mut chat(&user, family), "More\n").ok().figures("read")[0] < 100);
+    }
+}
+
+#[test]
+fn a_smaller_context_drops_the_turns_that_do_not_fit() {
+    let user = User::new();
+    run(&mut chat(&user, Family::Llama), long_message() + "Next\n").ok();
+    let smaller = run(chat(&user, Family::Llama).args(["-c", "256"]), "More\n").ok();
+    assert!(smaller.stderr.contains("dropped the oldest turn"), "{smaller:#?}");
+}
+
+#[test]
+fn clearing_is_saved() {
+    let user = User::new();
+    let first = run(&mut chat(&user, Family::Llama), "Hello\n/clear\n").ok();
+    let again = run(&mut chat(&user, Family::Llama), "Hello\n").ok();
+    assert_eq!((again.figures("context"), again.stdout), (first.figures("context"), first.stdout));
+}
+
+#[test]
+fn a_folder_that_is_in_use_or_unreadable_is_refused() {
+    let user = User::new();
+    let mut child = after_one_reply(&mut chat(&user, Family::Llama), "Hello\n");
+    run(&mut chat(&user, Family::Llama), "Hello\n").fails_with("in use by another chat");
+    assert!(child.wait().unwrap().success());
+
+    let [conversation, _] = files(&user);
+    fs::write(&conversation, "not a conversation").unwrap();
+    run(&mut chat(&user, Family::Llama), "Hello\n").fails_with("cannot resume the conversation");
+    assert_eq!(fs::read(conversation).unwrap(), b"not a conversation");
+}
