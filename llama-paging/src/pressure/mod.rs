@@ -1,6 +1,6 @@
 //! Eviction driven by signals from the operating system.
 //!
-//! A [`Monitor`] lowers the pager's budget in steps while memory is short, raises it again once
+//! A [`Monitor`] gives memory back in steps while it is short, takes it again once
 //! things have been calm, and evicts after an idle timeout or when the app goes to the background.
 //!
 //! ```no_run
@@ -99,9 +99,9 @@ impl MonitorConfig {
 
 /// A thread that evicts under memory pressure. Its methods never block, so a UI thread may call them.
 ///
-/// Under pressure [`Pager::budget`] gives the monitor's lower budget. One that the app sets, before
-/// or meanwhile, stays the upper bound. Dropping the monitor waits for an eviction that is under
-/// way and puts the app's budget back. Run one monitor at a time.
+/// Under pressure it bounds resident bytes as a budget does, so decodes stream. Its bound gives way
+/// to a decode that needs more, and [`Pager::budget`] stays the app's own. Dropping the monitor
+/// waits for an eviction that is under way, and lifts the bound. Run one monitor at a time.
 #[derive(Debug)]
 #[must_use = "the monitor stops when it is dropped"]
 pub struct Monitor {

@@ -20,23 +20,20 @@ pub(super) struct Runner {
     sources: Sources,
     bell: Watch,
     signals: Receiver<Signal>,
-    /// The budget that the app asked for.
-    wanted: Option<u64>,
-    /// The pager's budget as last set or seen. If it is another now, the app has set it.
-    known: Option<u64>,
+    /// The pager's soft budget.
+    cap: Option<u64>,
 }
 
 impl Runner {
     pub fn new(pager: Pager, config: MonitorConfig, sources: Sources, bell: Watch, signals: Receiver<Signal>) -> Self {
-        let budget = pager.budget();
-        Self { pager, policy: Policy::new(config), sources, bell, signals, wanted: budget, known: budget }
+        Self { pager, policy: Policy::new(config), sources, bell, signals, cap: None }
     }
 
     pub fn run(mut self) {
         if let Err(error) = self.follow() {
             tracing::error!(%error, "the pressure monitor cannot wait for events, and stops");
         }
-        self.bound_budget(None);
+        self.set_cap(None);
     }
 
     fn follow(&mut self) -> io::Result<()> {
@@ -69,8 +66,7 @@ impl Runner {
         }
     }
 
-    fn observe(&mut self, start: Instant) -> Observation {
-        self.notice_budget();
+    fn observe(&self, start: Instant) -> Observation {
         // A restore moves bytes from free to resident meanwhile. The lower figure counts none twice.
         let before = self.pager.stats().resident_bytes;
         let headroom = self.sources.headroom();
@@ -78,7 +74,7 @@ impl Runner {
         Observation {
             now: start.elapsed(),
             resident: stats.resident_bytes.min(before),
-            working_set: stats.working_set_bytes.min(self.wanted.unwrap_or(u64::MAX)),
+            working_set: stats.working_set_bytes.min(self.pager.budget().unwrap_or(u64::MAX)),
             idle_for: self.pager.idle_for(),
             headroom,
         }
@@ -88,9 +84,9 @@ impl Runner {
         if decision.evict_to.is_some() || decision.prefetch {
             tracing::debug!(?decision, ?seen, "the pressure monitor acts");
         }
-        self.bound_budget(decision.cap);
-        // The budget has done this already, unless a decode needs more than the target.
-        if let Some(target) = decision.evict_to.filter(|&target| self.known.is_none_or(|budget| target < budget)) {
+        self.set_cap(decision.cap);
+        // The cap has done this already, unless a decode needs more than the target.
+        if let Some(target) = decision.evict_to.filter(|&target| self.pager.stats().resident_bytes > target) {
             report(self.pager.evict_to(target));
         }
         if decision.prefetch {
@@ -98,25 +94,9 @@ impl Runner {
         }
     }
 
-    fn notice_budget(&mut self) {
-        let budget = self.pager.budget();
-        if budget != self.known {
-            (self.wanted, self.known) = (budget, budget);
-        }
-    }
-
-    /// Sets the lower of the app's budget and `cap`, but never less than a decode needs.
-    fn bound_budget(&mut self, cap: Option<u64>) {
-        self.notice_budget();
-        let cap = cap.map(|cap| cap.max(self.pager.least_budget()));
-        let budget = self.wanted.into_iter().chain(cap).min();
-        if budget != self.known {
-            let result = self.pager.set_budget(budget);
-            // If the app set another while this call waited, the next look finds it.
-            if result.is_ok() || self.pager.budget() == budget {
-                self.known = budget;
-            }
-            report(result);
+    fn set_cap(&mut self, cap: Option<u64>) {
+        if std::mem::replace(&mut self.cap, cap) != cap {
+            report(self.pager.set_soft_budget(cap));
         }
     }
 }

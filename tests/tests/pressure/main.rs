@@ -79,41 +79,39 @@ fn the_idle_timeout_evicts_after_every_use() {
         for _ in 0..3 {
             aside(context);
             eventually("the eviction", || held(pager) < whole / 20);
-            assert_eq!(pager.budget(), None);
         }
     });
 }
 
 #[test]
-fn pressure_bounds_decodes_and_the_apps_budget_comes_back() {
+fn pressure_bounds_decodes_but_fails_none() {
     in_conversation(|pager, context, whole| {
         let expected = aside(context);
         pager.set_budget(Some(100 * whole)).unwrap();
         let monitor = Monitor::start(pager, config().with_calm_period(NEVER)).unwrap();
         monitor.on_trim_memory(15);
-        eventually("the least budget", || pager.budget() < Some(100 * whole) && held(pager) < whole / 20);
+        eventually("the eviction", || held(pager) < whole / 20);
         assert_identical(&expected, &aside(context), "under pressure");
-        assert!(pager.stats().resident_bytes <= pager.budget().unwrap());
-        drop(monitor);
+        assert!(held(pager) < whole / 2);
+
+        // A larger batch than any before it needs more than the least budget so far.
+        decode(context, &tokens(4, 512));
+        context.kv_cache_seq_rm(0, Some(300), None).unwrap();
         assert_eq!(pager.budget(), Some(100 * whole));
 
-        let monitor = Monitor::start(pager, config().with_calm_period(NEVER)).unwrap();
-        monitor.on_trim_memory(10);
-        eventually("the lower budget", || pager.budget() < Some(100 * whole));
-        pager.set_budget(Some(50 * whole)).unwrap();
         drop(monitor);
-        assert_eq!(pager.budget(), Some(50 * whole));
+        pager.wait_until_restored().unwrap();
+        assert!(held(pager) > whole * 9 / 10);
     });
 }
 
 #[test]
-fn calm_lifts_the_budget_and_restores() {
+fn calm_restores() {
     in_conversation(|pager, _, whole| {
         let read = pager.stats().bytes_read;
         let monitor = Monitor::start(pager, config().with_calm_period(Duration::from_millis(50))).unwrap();
         monitor.on_trim_memory(15);
         eventually("the restore", || pager.stats().bytes_read > read + whole / 2 && held(pager) > whole * 9 / 10);
-        eventually("the end of the budget", || pager.budget().is_none());
     });
 }
 
@@ -178,7 +176,7 @@ fn an_event_from_systemd_evicts_one_step() {
 
         let before = pager.stats().resident_bytes;
         systemd.write_all(b"x").unwrap();
-        eventually("the step", || pager.budget().is_some() && pager.stats().resident_bytes <= before * 4 / 5);
+        eventually("the step", || pager.stats().resident_bytes <= before * 4 / 5);
         assert!(held(pager) > whole / 4);
     });
 }
