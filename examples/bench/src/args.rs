@@ -107,7 +107,7 @@ pub(crate) struct Returns {
     /// Codecs for evicted KV [default: exact, or exact,q8,q4 with OpenCL]
     #[arg(long, value_enum, value_delimiter = ',')]
     pub kv_codec: Vec<Codec>,
-    /// The attention kernel of partial, serial, ours and prefetch [default: block, or flash with OpenCL]
+    /// The attention kernel of partial, serial, ours, resume and prefetch [default: block, or flash with OpenCL]
     #[arg(long, value_enum)]
     pub attention: Option<Attention>,
     /// Flash attention settings to try for stock and for defaults [default: on,off, or on with OpenCL]
@@ -141,6 +141,8 @@ pub(crate) enum Method {
     Ours,
     /// The pager with the library's defaults, fully evicted
     Defaults,
+    /// The pager resuming a saved conversation in a new process, and what a turn's save writes
+    Resume,
     /// The pager after prefetch has finished, against never evicted
     Prefetch,
     /// Giving all memory back, against stock's save and sync

@@ -4,6 +4,7 @@
 //! itself, tells them what to do over a pipe, and asks the operating system what memory they hold.
 
 mod args;
+mod interrupt;
 mod os;
 mod pressure;
 mod report;
@@ -28,6 +29,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     if worker::is_worker() {
         return worker::serve();
     }
+    interrupt::catch()?;
     match &args.command {
         None => returns::run(&args.common, &args.returns),
         Some(args::Command::Pressure(pressure)) => pressure::run(&args.common, pressure),

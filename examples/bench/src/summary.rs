@@ -30,7 +30,8 @@ impl Summary {
 
     /// Such as `12.0 (11.0 to 14.0)`.
     pub fn rate(&self) -> String {
-        format!("{:.1} ({:.1} to {:.1})", self.median, self.min, self.max)
+        let digits = if self.median < 10.0 { 2 } else { 1 };
+        format!("{:.digits$} ({:.digits$} to {:.digits$})", self.median, self.min, self.max)
     }
 }
 

@@ -16,7 +16,7 @@ use crate::tile::tile;
 use crate::worker::{Decoded, Paging, Request, Setup, Worker};
 
 /// Cells after the conversation, for questions and replies.
-const SPARE_CELLS: u32 = 512;
+pub(crate) const SPARE_CELLS: u32 = 512;
 
 pub(crate) struct Workload {
     /// The model, in words.
@@ -82,12 +82,17 @@ impl Workload {
         self.scratch.path().join(name)
     }
 
+    /// The pager's folder.
+    pub fn store(&self) -> PathBuf {
+        self.scratch("store")
+    }
+
     pub fn model_bytes(&self) -> Result<u64> {
         Ok(self.model.metadata()?.len())
     }
 
     pub fn setup(&self, device: Device, attention: Attention, paging: Option<Paging>) -> Setup {
-        let (model, store) = (self.model.clone(), self.scratch("store"));
+        let (model, store) = (self.model.clone(), self.store());
         let cells = self.context + SPARE_CELLS;
         Setup { model, store, device, attention, mmap: true, threads: self.threads, cells, paging }
     }

@@ -24,6 +24,14 @@ pub(crate) fn make_cold(path: &Path) -> Result<()> {
     drop_cache().with_context(|| format!("cannot drop {} from the page cache", path.display()))
 }
 
+/// The same for every file under a folder.
+pub(crate) fn make_all_cold(folder: &Path) -> Result<()> {
+    folder.read_dir()?.try_for_each(|entry| {
+        let path = entry?.path();
+        if path.is_dir() { make_all_cold(&path) } else { make_cold(&path) }
+    })
+}
+
 /// Reads a file into the page cache, at this process's expense.
 pub(crate) fn make_warm(path: &Path) -> Result<()> {
     make_cold(path)?;

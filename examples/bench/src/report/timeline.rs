@@ -6,14 +6,14 @@ use crate::worker::{Activity, Span};
 const LEFT: f64 = 70.0;
 const RIGHT: f64 = 870.0;
 const TOP: f64 = 84.0;
-const HEIGHT: f64 = 330.0;
+const HEIGHT: f64 = 390.0;
 
-/// In drawing order.
-const KEY: [(Activity, &str, &str); 4] = [
-    (Activity::Stall, "compute waits", "#cfcfcf"),
-    (Activity::Read, "read from flash", COLOURS[0]),
-    (Activity::Decode, "decode or repack", COLOURS[2]),
-    (Activity::Compute, "compute", COLOURS[1]),
+/// In drawing order, each with the share of a row that it fills, so that all show where they overlap.
+const KEY: [(Activity, &str, &str, f64); 4] = [
+    (Activity::Stall, "compute waits", "#cfcfcf", 1.0),
+    (Activity::Compute, "compute", COLOURS[1], 1.0),
+    (Activity::Read, "read from flash", COLOURS[0], 0.7),
+    (Activity::Decode, "check and decode", COLOURS[2], 0.35),
 ];
 
 pub(crate) fn plot(title: &str, subtitle: &str, spans: &[Span]) -> String {
@@ -33,12 +33,13 @@ pub(crate) fn plot(title: &str, subtitle: &str, spans: &[Span]) -> String {
     for stage in (1..=last).step_by((last as usize).div_ceil(8).max(1)).filter(|&stage| stage < last) {
         svg.text((LEFT - 8.0, y(stage) + row / 2.0 + 4.0), "end", &format!("layer {}", stage - 1));
     }
-    for (index, (activity, label, colour)) in KEY.into_iter().enumerate() {
+    svg.text((LEFT - 8.0, y(last) + row / 2.0 + 4.0), "end", "output");
+    for (index, (activity, label, colour, share)) in KEY.into_iter().enumerate() {
         let key = LEFT + 150.0 * index as f64;
         svg.square((key + 5.0, TOP - 16.0), colour);
         svg.text((key + 16.0, TOP - 12.0), "start", label);
         for (stage, start, end) in merged(spans, activity, end / (RIGHT - LEFT)) {
-            let size = ((x(end) - x(start)).max(0.8), row * 0.85);
+            let size = ((x(end) - x(start)).max(0.8), row * 0.9 * share);
             svg.rect((x(start - origin), y(stage)), size, colour);
         }
     }

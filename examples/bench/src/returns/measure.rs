@@ -1,21 +1,24 @@
 //! The measurements.
 
 use std::fs;
+use std::time::Instant;
 
 use anyhow::Result;
 
 use super::plan::Plan;
-use super::results::{Evict, Paged, Phase, Prefetch, Results, Row, Speed, Timeline, kept_bytes, label};
+use super::results::{Evict, Paged, Phase, Prefetch, Results, Row, Speed, Timeline, Turn, kept_bytes, label};
 use crate::args::{Attention, Codec, Device, Method};
 use crate::os::read_rate::ReadRate;
 use crate::os::{self, files, memory};
 use crate::report::Progress;
 use crate::summary::{Summary, median, median_bytes, mib};
 use crate::worker::{Decoded, Evicted, Held, Paging, Request, Setup, Worker};
-use crate::workload::Workload;
+use crate::workload::{SPARE_CELLS, Workload};
 
 /// Comparisons to within a few percent take this many times the samples.
 const FINE: u16 = 5;
+
+const TURN_TOKENS: u32 = 50;
 
 /// One question.
 struct Sample {
@@ -76,12 +79,8 @@ impl<'a> Bench<'a> {
         let samples = self.repeat(|bench| {
             files::make_cold(&bench.workload.model)?;
             files::make_cold(&state)?;
-            let (mut worker, opening) = bench.start(attention, None, mmap)?;
-            let loading: f64 = worker.call(&Request::Load(state.clone()))?;
-            let mut answer: Decoded = worker.call(&bench.question())?;
-            answer.seconds += opening + loading;
-            let read_bytes = worker.traffic().unwrap_or_default().read;
-            Ok(Sample { answer, memory_bytes: 0, read_bytes, paged: None })
+            let (worker, opening) = bench.start(attention, None, mmap)?;
+            bench.ask_anew(worker, opening, &Request::Load(state.clone()))
         })?;
         self.record(Method::Reload, attention, Codec::Exact, 0, &samples).mmap = mmap;
         Ok(())
@@ -148,6 +147,32 @@ impl<'a> Bench<'a> {
             self.record(method, attention, codec, percent, samples);
         }
         self.record(method, attention, codec, 100, &resident);
+        Ok(())
+    }
+
+    pub fn resume(&mut self) -> Result<()> {
+        let (attention, paging) = (self.plan.attention, Some(Paging { durable: true, ..Paging::default() }));
+        self.conversation(attention, paging)?.call::<f64>(&Request::Commit)?;
+        let samples = self.repeat(|bench| {
+            files::make_cold(&bench.workload.model)?;
+            files::make_all_cold(&bench.workload.store())?;
+            let (worker, opening) = bench.start(attention, paging, true)?;
+            bench.ask_anew(worker, opening, &Request::Resume)
+        })?;
+        self.record(Method::Resume, attention, Codec::Exact, 0, &samples);
+
+        let (mut worker, _) = self.start(attention, paging, true)?;
+        worker.call::<f64>(&Request::Resume)?;
+        let (mut times, mut most) = (Vec::new(), 0);
+        for _ in 0..u32::from(self.plan.repeats).min(SPARE_CELLS / TURN_TOKENS) {
+            let before = written_bytes(&mut worker)?;
+            worker.call::<Decoded>(&Request::Decode { tokens: TURN_TOKENS, batch: TURN_TOKENS, keep: true })?;
+            times.push(worker.call(&Request::Commit)?);
+            most = most.max(written_bytes(&mut worker)? - before);
+        }
+        let stock_file_bytes = self.workload.state(attention, self.progress)?.metadata()?.len();
+        self.results.turn =
+            Some(Turn { tokens: TURN_TOKENS, save: Summary::of(times), written_bytes: most, stock_file_bytes });
         Ok(())
     }
 
@@ -262,6 +287,17 @@ impl<'a> Bench<'a> {
         let answer = worker.call(&self.question())?;
         let read_bytes = worker.traffic().unwrap_or_default().read - before.read;
         Ok(Sample { answer, memory_bytes, read_bytes, paged: None })
+    }
+
+    /// The question in a new process. The time runs from the start of opening to the answer, with
+    /// the exchanges in between, since a pager goes on reading during those.
+    fn ask_anew(&self, mut worker: Worker, opening: f64, load: &Request) -> Result<Sample> {
+        let start = Instant::now();
+        worker.call::<f64>(load)?;
+        let loading = start.elapsed().as_secs_f64();
+        let mut answer: Decoded = worker.call(&self.question())?;
+        answer.seconds += opening + loading;
+        Ok(Sample { answer, memory_bytes: 0, read_bytes: worker.traffic().unwrap_or_default().read, paged: None })
     }
 
     fn evict_and_ask(&self, worker: &mut Worker, keep: u64) -> Result<Sample> {

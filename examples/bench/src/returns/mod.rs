@@ -28,6 +28,7 @@ pub(crate) fn run(common: &Common, args: &Returns) -> Result<()> {
             Job::Reload { attention, mmap } => bench.reload(attention, mmap),
             Job::OsPaging(attention) => bench.os_paging(attention),
             Job::Sweep { method, attention, codec } => bench.sweep(method, attention, codec),
+            Job::Resume => bench.resume(),
             Job::Prefetch => bench.prefetch(),
             Job::Evict => bench.evict(),
             Job::Speed => bench.speed(),

@@ -83,6 +83,10 @@ fn others(results: &Results) -> String {
         rows.push(("evict_to(0) once writing has caught up", evict.evict.time()));
         rows.push(("memory before and after evict_to(0)", memory));
     }
+    if let Some(turn) = &results.turn {
+        let save = format!("{} for {} tokens, with {} written", turn.save.time(), turn.tokens, mib(turn.written_bytes));
+        rows.push(("saving a conversation after a turn", save));
+    }
     table(["what", "measured"], rows.into_iter().map(|(what, measured)| [what.to_owned(), measured]))
 }
 

@@ -27,6 +27,7 @@ pub(super) struct Results {
     /// What "100% kept" is.
     pub weights_and_kv_bytes: Option<u64>,
     pub returns: Vec<Row>,
+    pub turn: Option<Turn>,
     pub prefetch: Option<Prefetch>,
     pub evict: Option<Evict>,
     pub speeds: Vec<Speed>,
@@ -63,6 +64,17 @@ pub(super) struct Paged {
     pub predicted: f64,
     pub stalled: f64,
     pub evicting: f64,
+}
+
+/// Saving a conversation after one more turn.
+#[derive(Debug, Serialize)]
+pub(super) struct Turn {
+    pub tokens: u32,
+    pub save: Summary,
+    /// The most that a turn and its save wrote together.
+    pub written_bytes: u64,
+    /// Before the first of the turns.
+    pub stock_file_bytes: u64,
 }
 
 #[derive(Debug, Serialize)]
@@ -125,6 +137,7 @@ pub(super) fn label(method: Method, attention: Attention, codec: Codec, mmap: bo
         Method::Partial => "partial offload",
         Method::Serial => "ours without overlap",
         Method::Defaults => "ours, library defaults",
+        Method::Resume => "ours, new process",
         Method::Ours | Method::Prefetch | Method::Evict | Method::Speed => "ours",
     };
     let codec = if codec == Codec::Exact { String::new() } else { format!(", {codec:?} KV") };

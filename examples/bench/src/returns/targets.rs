@@ -2,7 +2,7 @@
 
 use super::results::{Phase, Results, Row};
 use crate::args::{Attention, Codec, Device, Method};
-use crate::report::target::Bound::{Above, AtLeast, AtMost};
+use crate::report::target::Bound::{Above, AtLeast, AtMost, Below};
 use crate::report::target::Target;
 use crate::report::target::Unit::{Count, Ratio, Share};
 use crate::summary::geometric_mean;
@@ -66,6 +66,18 @@ fn cpu(results: &Results) -> Vec<Target> {
             AtMost(0.05),
             Share,
             evict.map(|evict| evict.memory_after_bytes as f64 / evict.memory_before_bytes as f64),
+        ),
+        (
+            "written for a turn and its save, of stock's state file",
+            Below(0.1),
+            Share,
+            results.turn.as_ref().map(|turn| turn.written_bytes as f64 / turn.stock_file_bytes as f64),
+        ),
+        (
+            "first token in a new process, against the best cold reload",
+            AtLeast(1.5),
+            Ratio,
+            gain(best(Method::Resume), best(Method::Reload)),
         ),
         ("bytes written by a repeated eviction", AtMost(0.0), Count, evict.map(|evict| evict.rewritten_bytes as f64)),
     ];

@@ -15,6 +15,7 @@ use serde::de::DeserializeOwned;
 
 pub(crate) use self::protocol::*;
 pub(crate) use self::session::serve;
+use crate::interrupt;
 use crate::os::memory;
 
 /// Set in a worker's environment.
@@ -68,6 +69,7 @@ impl Worker {
     }
 
     pub fn send(&mut self, request: &Request) -> Result<()> {
+        interrupt::check()?;
         let line = serde_json::to_string(request)? + "\n";
         let requests = self.child.stdin.as_mut().context("the worker has no input")?;
         if requests.write_all(line.as_bytes()).is_err() {
@@ -83,6 +85,7 @@ impl Worker {
                 return serde_json::from_str::<Result<T, String>>(reply)?.map_err(|error| anyhow!(error));
             }
         }
+        interrupt::check()?;
         Err(Died(self.child.wait()?).into())
     }
 

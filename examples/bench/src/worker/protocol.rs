@@ -30,6 +30,8 @@ pub(crate) struct Paging {
     pub no_overlap: bool,
     pub no_compressed_tier: bool,
     pub budget: Option<u64>,
+    /// Keeps conversations in the store's folder.
+    pub durable: bool,
     /// Runs a pressure monitor with this calm period.
     pub monitor: Option<Duration>,
 }
@@ -46,6 +48,10 @@ pub(crate) enum Request {
     Load(PathBuf),
     /// Saves a state file and syncs it. Answers its time.
     Save(PathBuf),
+    /// Saves the conversation through the pager. Answers its time.
+    Commit,
+    /// Resumes that conversation. Answers its time.
+    Resume,
     /// Decodes seeded tokens, `batch` at a time, and picks the next. Answers [`Decoded`].
     Decode { tokens: u32, batch: u32, keep: bool },
     /// Waits until the pager has nothing left to read or write. Answers [`Held`].

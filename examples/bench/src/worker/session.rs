@@ -27,6 +27,8 @@ use super::{hog, routing};
 use crate::args::{Attention, Codec, Device};
 use crate::os;
 
+const CONVERSATION: &str = "bench";
+
 /// Answers requests until the input ends.
 pub(crate) fn serve() -> Result<()> {
     llama_paging::send_logs_to_tracing(llama_paging::LogOptions::default().with_logs_enabled(false));
@@ -118,6 +120,7 @@ pub(super) fn pager_config(setup: &Setup, paging: Paging) -> PagerConfig {
         .with_block_attention(setup.attention == Attention::Block)
         .with_overlap(!paging.no_overlap)
         .with_compressed_tier(!paging.no_compressed_tier);
+    let config = if paging.durable { config.with_conversations(&setup.store) } else { config };
     match paging.budget {
         Some(budget) => config.with_budget(budget),
         None => config,
@@ -143,6 +146,8 @@ impl Session<'_> {
             Request::Open(_) | Request::Route(_) | Request::Hog { .. } => bail!("a model is open already"),
             Request::Load(path) => json!(self.load(&path)?),
             Request::Save(path) => json!(self.save(&path)?),
+            Request::Commit => json!(self.commit()?),
+            Request::Resume => json!(self.resume()?),
             Request::Decode { tokens, batch, keep } => json!(self.decode(tokens, batch, keep)?),
             Request::Settle => {
                 if let Some(pager) = &self.pager {
@@ -178,6 +183,18 @@ impl Session<'_> {
             .state_seq_save_file(path, 0, &self.history)
             .with_context(|| format!("cannot write {}", path.display()))?;
         File::open(path)?.sync_all()?;
+        Ok(start.elapsed().as_secs_f64())
+    }
+
+    fn commit(&mut self) -> Result<f64> {
+        let start = Instant::now();
+        self.pager()?.clone().conversations()?.save(&mut self.context, 0, CONVERSATION, &self.history, &[])?;
+        Ok(start.elapsed().as_secs_f64())
+    }
+
+    fn resume(&mut self) -> Result<f64> {
+        let start = Instant::now();
+        self.history = self.pager()?.clone().conversations()?.resume(&mut self.context, 0, CONVERSATION)?.tokens;
         Ok(start.elapsed().as_secs_f64())
     }
 

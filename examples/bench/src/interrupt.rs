@@ -1,0 +1,23 @@
+//! Ctrl-C ends a run through its errors, so that cgroups and scratch files are removed.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, LazyLock};
+
+use anyhow::{Result, ensure};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::flag;
+
+static ASKED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
+
+/// A second Ctrl-C ends the process at once.
+pub(crate) fn catch() -> Result<()> {
+    flag::register_conditional_default(SIGINT, ASKED.clone())?;
+    flag::register(SIGINT, ASKED.clone())?;
+    flag::register(SIGTERM, ASKED.clone())?;
+    Ok(())
+}
+
+pub(crate) fn check() -> Result<()> {
+    ensure!(!ASKED.load(Ordering::Relaxed), "interrupted");
+    Ok(())
+}
