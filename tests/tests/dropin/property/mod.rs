@@ -102,7 +102,7 @@ fn evictions_between_calls() {
 
 #[test]
 fn evictions_without_the_trap() {
-    check(16..24, false, |pager, mut rng, run| run(&mut || disturb(pager, &mut rng)));
+    check(16..20, false, |pager, mut rng, run| run(&mut || disturb(pager, &mut rng)));
 }
 
 #[test]

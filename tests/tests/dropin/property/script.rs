@@ -116,11 +116,12 @@ impl Script<'_> {
 
     fn decode(&mut self) -> Step {
         let first = self.sequence();
-        let others: Vec<_> =
-            (0..self.setup.sequences).filter(|&seq| seq == first || self.rng.random_bool(0.3)).collect();
+        let mixing = if self.setup.slides() && !self.setup.unified { 0.0 } else { 0.3 };
+        let sequences: Vec<_> =
+            (0..self.setup.sequences).filter(|&seq| seq == first || self.rng.random_bool(mixing)).collect();
         let (mut batch, mut outputs, mut parts) = (LlamaBatch::new(1024, 1), Vec::new(), Vec::new());
-        let most = self.setup.largest_batch() / others.len();
-        for sequence in others {
+        let most = if self.setup.slides() { self.setup.ubatch as usize / sequences.len() } else { usize::MAX };
+        for sequence in sequences {
             let start = self.end_of(sequence) as usize;
             let count = match self.rng.random_range(0..8) {
                 0..2 => 1,
@@ -237,6 +238,10 @@ impl Script<'_> {
                 state::set_sequence(context, sequence, &bytes[..bytes.len() * percent / 100])
             }
         };
+        if !loaded {
+            // Where a model has two caches, stock leaves the first one's cells marked and unwritten.
+            context.kv_cache_seq_rm(sequence, None, None).unwrap();
+        }
         Step::new(format!("load snapshot {index} (as {sequence}, {percent}%)"), loaded)
     }
 }

@@ -59,9 +59,10 @@ impl Setup {
         }
     }
 
-    /// A batch that moves a sliding window on cannot be taken back whole, and so not be retried after a failure.
-    pub fn largest_batch(&self) -> usize {
-        if self.spec.family == Family::Gemma3 && !self.swa_full { self.ubatch as usize } else { 1024 }
+    /// Once a micro-batch has moved a sliding window on, its batch cannot be taken back and retried. So such models
+    /// get batches that llama.cpp does not split.
+    pub fn slides(&self) -> bool {
+        self.spec.family == Family::Gemma3
     }
 
     pub fn model_params(&self) -> LlamaModelParams {
