@@ -19,15 +19,15 @@ use super::{BLOCK_TOKENS, BlockShape, Damage, expect_len};
 const BAD_FRAME: Damage = "not a Zstandard frame that fits";
 
 pub(super) fn encode(backend: Backend, shape: BlockShape, block: &[u8]) -> Option<Vec<u8>> {
-    let mut encoded = Vec::with_capacity(block.len());
+    let (mut context, mut encoded) = (CCtx::create(), Vec::with_capacity(block.len()));
     if shape.half_matrix(block.len()).is_none() {
-        append_frame(&mut encoded, block, ParamSwitch::Enable)?;
+        append_frame(&mut context, &mut encoded, block, ParamSwitch::Enable)?;
         return Some(encoded);
     }
     let Planes { typical, high, low } = backend.run(Split { shape, block });
     encoded.extend(typical);
-    append_frame(&mut encoded, &high, ParamSwitch::Enable)?;
-    append_frame(&mut encoded, &low, ParamSwitch::Disable)?;
+    append_frame(&mut context, &mut encoded, &high, ParamSwitch::Enable)?;
+    append_frame(&mut context, &mut encoded, &low, ParamSwitch::Disable)?;
     Some(encoded)
 }
 
@@ -49,8 +49,7 @@ pub(super) fn decode(backend: Backend, shape: BlockShape, encoded: &[u8], block:
 }
 
 /// `None` if the frame does not fit the spare capacity of `encoded`.
-fn append_frame(encoded: &mut Vec<u8>, bytes: &[u8], entropy_coding: ParamSwitch) -> Option<()> {
-    let mut context = CCtx::create();
+fn append_frame(context: &mut CCtx, encoded: &mut Vec<u8>, bytes: &[u8], entropy_coding: ParamSwitch) -> Option<()> {
     // Short matches in noise cost more than they save, and slow decoding. This still finds repeated rows.
     for parameter in
         [CParameter::CompressionLevel(-16), CParameter::MinMatch(7), CParameter::LiteralCompressionMode(entropy_coding)]
