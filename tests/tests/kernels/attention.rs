@@ -1,0 +1,108 @@
+//! The block kernel gives stock's logits up to rounding, and its own bits whatever is evicted.
+
+use llama_paging::Pager;
+use llama_paging::context::params::{KvCacheType, LlamaContextParams};
+use llama_paging::llama_batch::LlamaBatch;
+use llama_paging::model::LlamaModel;
+use llama_paging_tests::*;
+
+/// Enough for a second block.
+const PROMPT: usize = 270;
+/// A share of the greatest logit. Stock rounds queries to F16, and for short batches its sums too.
+const TOLERANCE: f32 = 0.01;
+
+fn block_pager() -> Pager {
+    Pager::new(pager_config().with_block_attention(true)).unwrap()
+}
+
+fn small(family: Family) -> LlamaModel {
+    let spec = Spec::tiny(family);
+    load(spec.with_shape(Shape { layers: 2, ..spec.shape }))
+}
+
+fn params() -> LlamaContextParams {
+    context_params(1024).with_flash_attention_policy(llama_cpp_sys_2::LLAMA_FLASH_ATTN_TYPE_ENABLED)
+}
+
+/// A long prefill, then batches of each size that the kernel treats differently.
+fn talk(model: &LlamaModel, params: LlamaContextParams, between: impl Fn()) -> Vec<f32> {
+    let mut context = context(model, params);
+    let turns = [PROMPT, 8, 1, 3, 21].map(|count| {
+        between();
+        decode(&mut context, &tokens(count as u64, count))
+    });
+    turns.concat()
+}
+
+#[track_caller]
+fn assert_rounds_differently(stock: &[f32], ours: &[f32], what: impl std::fmt::Debug) {
+    let error = max_difference(stock, ours) / stock.iter().fold(0.0, |greatest, logit| logit.abs().max(greatest));
+    println!("{what:?}: {error}");
+    assert!(error > 0.0, "{what:?}: the block kernel did not run");
+    assert!(error < TOLERANCE, "{what:?}: logits are off by {error} of the greatest");
+}
+
+fn agrees_with_stock(families: &[Family]) {
+    let _turn = turn();
+    for &family in families {
+        let stock = talk(&small(family), params(), || {});
+        let _pager = block_pager();
+        assert_rounds_differently(&stock, &talk(&small(family), params(), || {}), family);
+    }
+}
+
+#[test]
+fn a_dense_model_agrees_with_stock() {
+    agrees_with_stock(&[Family::Qwen3]);
+}
+
+#[test]
+fn sliding_windows_hybrids_and_latent_attention_agree_with_stock() {
+    agrees_with_stock(&[Family::Gemma3, Family::Lfm2, Family::DeepSeek2]);
+}
+
+#[test]
+fn sequences_in_one_batch_agree_with_stock() {
+    let _turn = turn();
+    for unified in [false, true] {
+        let run = || {
+            let model = small(Family::Llama);
+            let mut context = context(&model, params().with_n_seq_max(2).with_kv_unified(unified));
+            decode_seq(&mut context, 0, &tokens(1, 70));
+            decode_seq(&mut context, 1, &tokens(2, 40));
+            let mut batch = LlamaBatch::new(10, 1);
+            for (index, token) in (0..).zip(tokens(3, 10)) {
+                batch.add(token, [70, 40][index as usize % 2] + index / 2, &[index % 2], index >= 8).unwrap();
+            }
+            context.decode(&mut batch).unwrap();
+            [context.get_logits_ith(8), context.get_logits_ith(9)].concat()
+        };
+        let stock = run();
+        let _pager = block_pager();
+        assert_rounds_differently(&stock, &run(), ("unified", unified));
+    }
+}
+
+#[test]
+fn eviction_and_the_number_of_threads_change_no_bit() {
+    let _turn = turn();
+    let pager = block_pager();
+    let model = small(Family::Llama);
+    let expected = talk(&model, params(), || {});
+    for (quarters, threads) in [(0, 1), (2, 2)] {
+        let read = pager.stats().bytes_read;
+        let evict = || _ = pager.evict_to(pager.stats().working_set_bytes * quarters / 4).unwrap();
+        let found = talk(&model, params().with_n_threads(threads).with_n_threads_batch(threads), evict);
+        assert_identical(&expected, &found, format!("{quarters} quarters kept, {threads} threads"));
+        assert!(pager.stats().bytes_read > read);
+    }
+}
+
+#[test]
+fn a_quantised_cache_is_left_to_stock() {
+    let _turn = turn();
+    let run = || talk(&small(Family::Llama), params().with_type_k(KvCacheType::Q8_0), || {});
+    let stock = run();
+    let _pager = block_pager();
+    assert_identical(&stock, &run(), "Q8_0 keys");
+}

@@ -1,0 +1,60 @@
+//! Under a lossy codec, a block is rounded once however often it is evicted. Q4 spares both ends of the context.
+
+use std::ops::Range;
+
+use llama_paging::codec::{self, BLOCK_TOKENS, BlockShape, Format, Role};
+use llama_paging::context::LlamaContext;
+use llama_paging::{KvCodec, Pager};
+use llama_paging_tests::*;
+
+const SHAPE: Shape = Shape { layers: 1, ..Shape::TINY };
+const CHANNELS: usize = SHAPE.kv_heads * SHAPE.head_size;
+const BLOCK_BYTES: usize = BLOCK_TOKENS * CHANNELS * 2;
+const BLOCKS: usize = 4;
+
+/// The blocks of keys and of values. A state ends with the keys, 12 bytes of header and the values.
+fn blocks(context: &LlamaContext) -> [Vec<Vec<u8>>; 2] {
+    let folder = scratch();
+    let path = folder.path().join("state");
+    context.state_seq_save_file(&path, 0, &[]).unwrap();
+    let (state, len) = (std::fs::read(path).unwrap(), BLOCKS * BLOCK_BYTES);
+    [2 * len + 12, len].map(|back| state[state.len() - back..][..len].chunks(BLOCK_BYTES).map(Vec::from).collect())
+}
+
+fn is_rounded_once(kv_codec: KvCodec, format: Format, rounded: Range<usize>) {
+    let _turn = turn();
+    let pager = Pager::new(pager_config().with_kv_codec(kv_codec)).unwrap();
+    let model = load(Spec::tiny(Family::Llama).with_shape(SHAPE));
+    let params = context_params(2048).with_flash_attention_policy(llama_cpp_sys_2::LLAMA_FLASH_ATTN_TYPE_ENABLED);
+    let mut context = context(&model, params);
+    decode(&mut context, &tokens(1, BLOCKS * BLOCK_TOKENS));
+
+    let mut expected = blocks(&context);
+    for (blocks, role) in expected.iter_mut().zip([Role::Key, Role::Value]) {
+        let shape = BlockShape { role, channels: CHANNELS, transposed: false };
+        for block in &mut blocks[rounded.clone()] {
+            codec::decode(format, shape, &codec::encode(format, shape, block).unwrap(), block).unwrap();
+        }
+    }
+
+    pager.evict_to(0).unwrap();
+    let written = pager.stats().bytes_written;
+    assert!(written > 0 && written < (2 * BLOCKS * BLOCK_BYTES) as u64);
+    for quarters in [0, 3, 1, 0] {
+        pager.wait_until_restored().unwrap();
+        assert!(blocks(&context) == expected, "the cache is not the original with blocks {rounded:?} rounded once");
+        pager.evict_to(pager.stats().working_set_bytes * quarters / 4).unwrap();
+        assert_eq!(pager.stats().bytes_written, written, "a block was written again");
+    }
+    assert!(decode(&mut context, &tokens(2, 1)).iter().all(|logit| logit.is_finite()));
+}
+
+#[test]
+fn q8_rounds_a_block_once() {
+    is_rounded_once(KvCodec::Q8, Format::Q8, 0..BLOCKS);
+}
+
+#[test]
+fn q4_rounds_a_block_once() {
+    is_rounded_once(KvCodec::Q4, Format::Q4, 1..BLOCKS - 1);
+}

@@ -1,0 +1,4 @@
+//! The attention kernel and the codecs, as the pager uses them.
+
+mod attention;
+mod lossy;
