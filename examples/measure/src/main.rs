@@ -1,7 +1,9 @@
 //! Measures the codecs, the planner and the attention kernel on their own. docs/codecs.md has the method.
 
+mod attention;
 mod codecs;
 mod planner;
+mod quality;
 mod subject;
 
 use std::time::Instant;
@@ -15,12 +17,18 @@ enum Command {
     Codecs(subject::Args),
     /// Time to plan, as the number of items grows
     Planner,
+    /// KL divergence, top-1 agreement and recall with the lossy codecs, beside llama.cpp's quantised caches
+    Quality(subject::Args),
+    /// Time of the block attention kernel, beside ggml's
+    Attention,
 }
 
 fn main() -> anyhow::Result<()> {
     match Command::parse() {
         Command::Codecs(args) => codecs::run(&subject::Subject::load(args)?),
         Command::Planner => planner::run(),
+        Command::Quality(args) => quality::run(&subject::Subject::load(args)?),
+        Command::Attention => attention::run(),
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::num::NonZeroU32;
+use std::ops::Range;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
@@ -16,7 +17,16 @@ use llama_paging::token::LlamaToken;
 
 /// Tokens of the text that follow the prompt.
 const CONTINUATION: usize = 256;
-const OWNERS: [&str; 8] = ["baker", "pilot", "doctor", "farmer", "sailor", "painter", "judge", "miner"];
+const FACTS: [(&str, &str); 8] = [
+    ("The secret password of the vault is", "purple walrus"),
+    ("The lighthouse keeper's cat is named", "Captain Biscuit"),
+    ("The pass key is", "58271"),
+    ("Grandmother Olga hid her ring inside a", "rusty trumpet"),
+    ("The ferry to Zembla leaves from pier", "463"),
+    ("Professor Quill's favourite dessert is", "pickled mango"),
+    ("The dragon of Mount Keth is afraid of", "wet socks"),
+    ("The winner of the turnip contest was", "Boris Hatch"),
+];
 /// Tokens of the text between two facts.
 const FACT_GAP: usize = 64;
 
@@ -46,7 +56,7 @@ pub struct Subject {
     pub model: LlamaModel,
     pub prompt: Vec<LlamaToken>,
     pub continuation: Vec<LlamaToken>,
-    pub facts: Vec<Fact>,
+    pub facts: [Fact; FACTS.len()],
     pub cache: PathBuf,
     /// Tells the saved states of different models and prompts apart.
     key: u64,
@@ -63,19 +73,14 @@ impl Subject {
             std::fs::read_to_string(&args.text).with_context(|| format!("cannot read {}", args.text.display()))?;
         let tokenize = |text: &str| model.vocab().tokenize(text.as_bytes(), false, false);
 
-        let facts: Vec<Fact> = (1..)
-            .zip(OWNERS)
-            .map(|(number, owner)| Fact {
-                cue: tokenize(&format!("\nThe secret code of the {owner} is")),
-                answer: tokenize(&format!(" {}.", 10_000 + number * 48_271 % 90_000)),
-            })
-            .collect();
+        let facts = FACTS
+            .map(|(cue, answer)| Fact { cue: tokenize(&format!("\n{cue}")), answer: tokenize(&format!(" {answer}")) });
         let mut text = tokenize(&text.split_whitespace().collect::<Vec<_>>().join(" ")).into_iter();
         // The first block stays exact, so the facts come after it.
         let mut prompt: Vec<LlamaToken> = text.by_ref().take(BLOCK_TOKENS).collect();
         for fact in &facts {
             prompt.extend(text.by_ref().take(FACT_GAP));
-            prompt.extend([&fact.cue[..], &fact.answer, &tokenize("\n")].concat());
+            prompt.extend([&fact.cue[..], &fact.answer, &tokenize(".\n")].concat());
         }
         let len = args.tokens as usize;
         prompt.extend(text);
@@ -89,17 +94,23 @@ impl Subject {
         Ok(Self { model, prompt, continuation, facts, cache: args.cache, key: hasher.finish(), backend })
     }
 
-    /// The file with the state after the prompt. Prefills if there is none yet.
+    /// The file with the state after the prompt. Prefills if there is none yet, going on where an earlier run was stopped.
     pub fn state(&self, kind: KvCacheType) -> Result<PathBuf> {
         let path = self.cache.join(format!("{:016x}-{kind:?}.state", self.key));
         if !path.exists() {
             eprintln!("prefilling {} tokens into a {kind:?} cache", self.prompt.len());
             let mut context = self.empty_context(kind)?;
-            for tokens in self.prompt.chunks(context.n_batch() as usize) {
-                decode(&mut context, tokens, 1)?;
+            let (unfinished, next) = (path.with_extension("part"), path.with_extension("next"));
+            let mut done = 0;
+            if unfinished.exists() {
+                done = context.state_seq_load_file(&unfinished, 0, self.prompt.len())?.0.len();
             }
-            let unfinished = path.with_extension("part");
-            context.state_seq_save_file(&unfinished, 0, &self.prompt)?;
+            for tokens in self.prompt[done..].chunks(context.n_ubatch() as usize) {
+                decode(&mut context, tokens, 0..1)?;
+                done += tokens.len();
+                context.state_seq_save_file(&next, 0, &self.prompt[..done])?;
+                std::fs::rename(&next, &unfinished)?;
+            }
             std::fs::rename(unfinished, &path)?;
         }
         Ok(path)
@@ -126,13 +137,13 @@ impl Subject {
     }
 }
 
-/// Appends `tokens`, and returns the logits after each of the last `outputs` of them.
-pub fn decode(context: &mut LlamaContext, tokens: &[LlamaToken], outputs: usize) -> Result<Vec<Vec<f32>>> {
-    let (start, first_output) = (context.kv_cache_seq_pos_max(0) + 1, tokens.len() - outputs);
+/// Appends `tokens`, and returns the logits after each of those at `outputs`.
+pub fn decode(context: &mut LlamaContext, tokens: &[LlamaToken], outputs: Range<usize>) -> Result<Vec<Vec<f32>>> {
+    let start = context.kv_cache_seq_pos_max(0) + 1;
     let mut batch = LlamaBatch::new(tokens.len(), 1);
     for (index, token) in tokens.iter().enumerate() {
-        batch.add(*token, start + index as i32, &[0], index >= first_output)?;
+        batch.add(*token, start + index as i32, &[0], outputs.contains(&index))?;
     }
     context.decode(&mut batch)?;
-    Ok((first_output..tokens.len()).map(|index| context.get_logits_ith(index as i32).to_vec()).collect())
+    Ok(outputs.map(|index| context.get_logits_ith(index as i32).to_vec()).collect())
 }

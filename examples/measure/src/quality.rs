@@ -1,0 +1,88 @@
+//! What the lossy codecs do to a model's predictions, beside llama.cpp's own quantised caches.
+
+use anyhow::{Result, ensure};
+use llama_paging::context::LlamaContext;
+use llama_paging::context::params::KvCacheType;
+use llama_paging::{KvCodec, Pager, PagerConfig};
+
+use crate::subject::{Subject, decode};
+
+/// In a shorter batch ggml sums an F16 cache's values in F16, which would add noise to the reference.
+const LEAST_BATCH: usize = 64;
+
+/// Log-probabilities of the next token, with the right tokens fed in.
+struct Predictions {
+    /// Along the text that follows the prompt.
+    text: Vec<Vec<f32>>,
+    /// Along the answer of each fact.
+    answers: Vec<Vec<Vec<f32>>>,
+}
+
+pub fn run(subject: &Subject) -> Result<()> {
+    let reference = predict(subject, subject.context(KvCacheType::F16)?)?;
+    println!("| cache | KL, text | top-1 agreement | KL, answers | facts recalled | log-probability of an answer |");
+    println!("|---|---|---|---|---|---|");
+    report(subject, "F16", &reference, &reference);
+
+    for (codec, kind) in [(KvCodec::Q8, KvCacheType::Q8_0), (KvCodec::Q4, KvCacheType::Q4_0)] {
+        let pager = Pager::new(PagerConfig::new(&subject.cache).with_kv_codec(codec))?;
+        let context = subject.context(KvCacheType::F16)?;
+        let held = pager.stats().kv_bytes;
+        pager.evict_to(0)?;
+        let stored = pager.stats().bytes_written;
+        ensure!(stored > 0 && stored < held * 3 / 4, "{codec:?} wrote {stored} bytes for {held}: it was not applied");
+        let name = format!("{codec:?} ({:.0}% saved)", 100.0 - 100.0 * stored as f64 / held as f64);
+        report(subject, &name, &reference, &predict(subject, context)?);
+        drop(pager);
+
+        report(subject, &format!("llama.cpp {kind:?}"), &reference, &predict(subject, subject.context(kind)?)?);
+    }
+    Ok(())
+}
+
+fn predict(subject: &Subject, mut context: LlamaContext) -> Result<Predictions> {
+    let mut follow_prompt = |tokens: &[_], outputs| -> Result<Vec<Vec<f32>>> {
+        context.clear_kv_cache_seq(Some(0), Some(subject.prompt.len().try_into()?), None)?;
+        Ok(decode(&mut context, tokens, outputs)?.into_iter().map(log_softmax).collect())
+    };
+    let text = follow_prompt(&subject.continuation, 0..subject.continuation.len())?;
+    let answers = subject.facts.iter().map(|fact| {
+        let tokens = [&fact.cue[..], &fact.answer, &subject.continuation].concat();
+        let first = fact.cue.len() - 1;
+        follow_prompt(&tokens[..LEAST_BATCH], first..first + fact.answer.len())
+    });
+    Ok(Predictions { text, answers: answers.collect::<Result<_>>()? })
+}
+
+fn report(subject: &Subject, name: &str, reference: &Predictions, found: &Predictions) {
+    let agreeing = reference.text.iter().zip(&found.text).filter(|(a, b)| likeliest(a) == likeliest(b)).count();
+    let (mut recalled, mut log_probability) = (0, 0.0);
+    for (fact, steps) in subject.facts.iter().zip(&found.answers) {
+        let steps = || fact.answer.iter().map(|token| token.0 as usize).zip(steps);
+        recalled += usize::from(steps().all(|(token, step)| likeliest(step) == Some(token)));
+        log_probability += steps().map(|(token, step)| step[token]).sum::<f32>() / subject.facts.len() as f32;
+    }
+    println!(
+        "| {name} | {:.6} | {agreeing} of {} | {:.6} | {recalled} of {} | {log_probability:.2} |",
+        mean_divergence(&reference.text, &found.text),
+        found.text.len(),
+        mean_divergence(&reference.answers.concat(), &found.answers.concat()),
+        subject.facts.len(),
+    );
+}
+
+fn log_softmax(logits: Vec<f32>) -> Vec<f32> {
+    let greatest = f64::from(logits.iter().copied().fold(f32::MIN, f32::max));
+    let log_total = greatest + logits.iter().map(|logit| (f64::from(*logit) - greatest).exp()).sum::<f64>().ln();
+    logits.into_iter().map(|logit| (f64::from(logit) - log_total) as f32).collect()
+}
+
+fn likeliest(step: &[f32]) -> Option<usize> {
+    (0..step.len()).max_by(|a, b| step[*a].total_cmp(&step[*b]))
+}
+
+/// KL(reference || found) in nats, averaged over the steps.
+fn mean_divergence(reference: &[Vec<f32>], found: &[Vec<f32>]) -> f64 {
+    let pairs = reference.iter().flatten().zip(found.iter().flatten());
+    pairs.map(|(p, q)| f64::from(p.exp()) * f64::from(p - q)).sum::<f64>() / reference.len() as f64
+}
