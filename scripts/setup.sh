@@ -42,6 +42,7 @@ if [ "$job" = test ]; then
     need pocl-opencl-icd "runs the OpenCL kernels on the CPU" any_exists /etc/OpenCL/vendors/pocl.icd
     need oclgrind "checks the OpenCL kernels for races" has oclgrind
     need default-jdk-headless "runs the JNI example" has javac
+    need ccache "lets the packaging test reuse the objects of llama.cpp" has ccache
 fi
 
 if [ -n "$missing" ]; then

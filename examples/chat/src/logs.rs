@@ -1,5 +1,6 @@
 //! Keeps llama.cpp's log off the screen, and keeps its first error: that is the only account of a failed call.
 
+use std::collections::HashSet;
 use std::fmt::{self, Write};
 use std::sync::Mutex;
 
@@ -14,7 +15,7 @@ static FIRST_ERROR: Mutex<Option<String>> = Mutex::new(None);
 
 pub fn install(verbose: bool) {
     send_logs_to_tracing(LogOptions::default());
-    let _ = tracing::subscriber::set_global_default(Log { verbose });
+    let _ = tracing::subscriber::set_global_default(Log { verbose, warned: Mutex::default() });
 }
 
 /// The first error that was logged since the last call.
@@ -24,6 +25,8 @@ pub fn take_error() -> Option<String> {
 
 struct Log {
     verbose: bool,
+    /// The pager warns about every unit that a bad file costs it. People need to hear it once.
+    warned: Mutex<HashSet<String>>,
 }
 
 impl Subscriber for Log {
@@ -42,7 +45,10 @@ impl Subscriber for Log {
         let level = *event.metadata().level();
         if self.verbose {
             ui::note(format_args!("{level} {message}{fields}"));
-        } else if level == Level::WARN && event.metadata().target().starts_with("llama_paging") {
+        } else if level == Level::WARN
+            && event.metadata().target().starts_with("llama_paging")
+            && self.warned.lock().is_ok_and(|mut warned| warned.insert(message.clone()))
+        {
             ui::note(format_args!("warning: {message}{fields}"));
         }
         if let (Level::ERROR, Ok(mut first)) = (level, FIRST_ERROR.lock()) {

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::Read;
 use std::num::NonZeroU32;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
@@ -28,6 +28,8 @@ pub struct Engine {
     pub pager: Pager,
     device: Option<opencl::Device>,
     backend: LlamaBackend,
+    /// The model's GGUF, or every part of it.
+    pub files: Vec<PathBuf>,
     /// The model and the device, for people.
     pub description: String,
 }
@@ -40,7 +42,9 @@ impl Engine {
         let params = device.map_or(on_cpu, |device| device.model_params(LlamaModelParams::default()));
         let path = args.path.clone().map_or_else(|| hub::fetch(&args.hf), Ok)?;
         let unloadable = || format!("cannot load {}", path.display());
-        let size = check_file(&path).with_context(unloadable)?;
+        check_file(&path).with_context(unloadable)?;
+        let files: Vec<_> = hub::parts_of(&path.to_string_lossy()).into_iter().map(PathBuf::from).collect();
+        let size = files.iter().filter_map(|file| Some(fs::metadata(file).ok()?.len())).sum();
 
         let pager = Pager::new(pager_config(memory, size)?).map_err(|error| match error {
             PagerError::InUse { path } => anyhow!("{} is in use by another chat", path.display()),
@@ -55,7 +59,7 @@ impl Engine {
         let name = path.file_name().unwrap_or_default().display();
         let place = device.as_ref().map_or("the CPU", opencl::Device::name);
         let description = format!("{name} ({}) on {place}", HumanBytes(model.size()));
-        Ok(Self { model, pager, device, backend, description })
+        Ok(Self { model, pager, device, backend, files, description })
     }
 
     pub fn new_context(&self, args: &ModelArgs) -> Result<LlamaContext<'_>> {
@@ -128,8 +132,8 @@ fn setting(model: &LlamaModel, key: &str) -> Option<String> {
     model.meta_val_str(&format!("{}.{key}", architecture(model))).ok()
 }
 
-/// Names the usual mix-ups, and returns the model's size on disk.
-fn check_file(path: &Path) -> Result<u64> {
+/// Names the usual mix-ups.
+fn check_file(path: &Path) -> Result<()> {
     let metadata = fs::metadata(path)?;
     ensure!(!metadata.is_dir(), "it is a folder; name a GGUF file");
     ensure!(metadata.is_file(), "it is not a regular file");
@@ -138,8 +142,7 @@ fn check_file(path: &Path) -> Result<u64> {
     ensure!(!start.is_empty(), "the file is empty");
     ensure!(!start.starts_with(b"version https://git-lfs"), "it is a Git LFS pointer, not a GGUF; run `git lfs pull`");
     ensure!(start.starts_with(b"GGUF"), "it is not a GGUF file");
-    let parts = hub::parts_of(&path.to_string_lossy());
-    Ok(metadata.len() + parts[1..].iter().filter_map(|part| Some(fs::metadata(part).ok()?.len())).sum::<u64>())
+    Ok(())
 }
 
 fn pager_config(args: &MemoryArgs, model_size: u64) -> Result<PagerConfig> {

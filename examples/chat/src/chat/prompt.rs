@@ -13,6 +13,8 @@ use super::template::{Message, Template};
 const ESCAPE: char = '\u{fdd0}';
 /// How much text to remember the tokens of, so that a turn does not tokenize the whole conversation again.
 const MEMO_BYTES: usize = 4 << 20;
+/// In characters. llama.cpp splits text with `std::regex`, which recurses for each character of a match.
+const LONGEST_RUN: usize = 2048;
 
 pub struct Prompter<'a> {
     model: &'a LlamaModel,
@@ -46,7 +48,8 @@ impl<'a> Prompter<'a> {
             let text = if has(before, LlamaTokenAttr::RStrip) { text.trim_ascii_start() } else { &text };
             let text = if has(after, LlamaTokenAttr::LStrip) { text.trim_ascii_end() } else { text };
             let plain = self.memo.entry(text.to_owned());
-            tokens.extend_from_slice(plain.or_insert_with(|| vocab.tokenize(text.as_bytes(), false, false)));
+            let tokenize = |piece: &str| vocab.tokenize(piece.as_bytes(), false, false);
+            tokens.extend_from_slice(plain.or_insert_with(|| cut_long_runs(text).flat_map(tokenize).collect()));
             tokens.extend(after);
             before = after;
         }
@@ -56,6 +59,21 @@ impl<'a> Prompter<'a> {
         ensure!(!tokens.is_empty(), "the chat template gives an empty prompt");
         Ok(tokens)
     }
+}
+
+/// Cuts within any run of white space, or of anything else, that would overflow the tokenizer's stack.
+fn cut_long_runs(mut text: &str) -> impl Iterator<Item = &str> {
+    std::iter::from_fn(move || {
+        let (mut is_space, mut run) = (false, 0);
+        let cut = text.find(|character: char| {
+            run = if character.is_whitespace() == is_space { run + 1 } else { 1 };
+            is_space = character.is_whitespace();
+            run > LONGEST_RUN
+        });
+        let piece;
+        (piece, text) = text.split_at(cut.unwrap_or(text.len()));
+        Some(piece).filter(|piece| !piece.is_empty())
+    })
 }
 
 /// Finds the spellings of control tokens in text.
@@ -113,6 +131,12 @@ impl Controls {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_long_runs_are_cut() {
+        let text = format!("{}{}!", "many words ".repeat(1000), "é".repeat(LONGEST_RUN + 1));
+        assert_eq!(cut_long_runs(&text).collect::<Vec<_>>(), [&text[..text.len() - 3], "é!"]);
+    }
 
     #[test]
     fn no_message_can_spell_a_control_token() {

@@ -101,7 +101,7 @@ impl<'a> Sequence<'a> {
         }
         if let Err(error) = self.context.decode(&mut self.batch) {
             let error = self.engine.explain(error);
-            if self.decoded > 0 && self.may_rebuild && is_lost_cache(&error) {
+            if self.decoded > 0 && self.may_rebuild && self.is_lost_cache(&error) {
                 ui::note(format_args!("rebuilding the cache from the text, because {error}"));
                 self.may_rebuild = false;
                 self.rewind_all();
@@ -123,6 +123,14 @@ impl<'a> Sequence<'a> {
 
     pub fn spell(&self, token: LlamaToken) -> Vec<u8> {
         self.model.vocab().token_to_piece(token, false, None)
+    }
+
+    /// Whether KV could not be read back. Nothing short of decoding its tokens again mends that.
+    fn is_lost_cache(&self, error: &anyhow::Error) -> bool {
+        match error.downcast_ref() {
+            Some(PagerError::Damaged { path, .. } | PagerError::Io { path, .. }) => !self.engine.files.contains(path),
+            cause => matches!(cause, Some(PagerError::CacheUnusable)),
+        }
     }
 
     fn is_in_step(&self) -> bool {
@@ -157,11 +165,6 @@ impl<'a> Sequence<'a> {
         self.decoded -= gap.len();
         Ok(())
     }
-}
-
-/// Whether stored KV may be what could not be read back. Nothing short of decoding its tokens again mends that.
-fn is_lost_cache(error: &anyhow::Error) -> bool {
-    matches!(error.downcast_ref(), Some(PagerError::Damaged { .. } | PagerError::Io { .. } | PagerError::CacheUnusable))
 }
 
 fn has_recurrent_state(model: &LlamaModel) -> bool {

@@ -61,18 +61,15 @@ fn every_kind_of_cache_resumes_as_if_the_process_had_stayed() {
 
 #[test]
 fn a_cache_that_is_damaged_or_does_not_match_is_rebuilt_from_the_text() {
-    let flip_bits = |user: &User| {
-        let [_, blocks] = files(user);
-        let mut bytes = fs::read(&blocks).unwrap();
-        bytes.iter_mut().skip(8192).step_by(1000).for_each(|byte| *byte ^= 1);
-        fs::write(blocks, bytes).unwrap();
-    };
-    let cases: [(&dyn Fn(&User), _, _); 2] =
-        [(&flip_bits, Family::Llama, "damaged"), (&|_| {}, Family::Qwen3, "another model")];
-    for (harm, family, cause) in cases {
+    for (family, cause) in [(Family::Llama, "damaged"), (Family::Qwen3, "another model")] {
         let user = User::new();
         run(&mut chat(&user, Family::Llama), long_message()).ok();
-        harm(&user);
+        if cause == "damaged" {
+            let [_, blocks] = files(&user);
+            let mut bytes = fs::read(&blocks).unwrap();
+            bytes.iter_mut().skip(8192).step_by(1000).for_each(|byte| *byte ^= 1);
+            fs::write(blocks, bytes).unwrap();
+        }
         let rebuilt = run(&mut chat(&user, family), "Next\n").ok();
         assert!(rebuilt.stderr.contains("rebuilding the cache") && rebuilt.stderr.contains(cause), "{rebuilt:#?}");
         assert!(rebuilt.figures("read")[0] > 256, "{rebuilt:#?}");

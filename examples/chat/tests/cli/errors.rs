@@ -1,9 +1,11 @@
 //! Bad input ends in one line that names the cause.
 
 use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
 
 use llama_paging_models::Family;
+use llama_paging_tests::real_model_path;
 
 use crate::user::{BINARY, User, finish, run, tiny};
 
@@ -73,4 +75,31 @@ fn opencl_where_there_is_none() {
     let no_drivers = [("OCL_ICD_VENDORS", user.path(""))];
     run(user.chat_with(&tiny(Family::Llama), "--device opencl").envs(no_drivers.clone()), "Hi\n").fails_with("OpenCL");
     run(user.command(BINARY).arg("devices").envs(no_drivers), "").fails_with("OpenCL");
+}
+
+#[test]
+fn a_document_that_is_one_long_run() {
+    let user = User::new();
+    // llama.cpp has a splitter of its own for SmolLM, but gives Mistral's expression to `std::regex`.
+    let mut model = fs::read(real_model_path()).unwrap();
+    let name = model.windows(6).position(|bytes| bytes == b"smollm").unwrap();
+    model[name..name + 6].copy_from_slice(b"tekken");
+    let mut chat = user.chat_with(&user.write("model.gguf", model), "-f");
+    run(chat.arg(user.write("run.txt", "!".repeat(400_000))), "").fails_with("tokens, too long for the context");
+}
+
+#[test]
+fn a_model_that_is_cut_short_while_evicted() {
+    let user = User::new();
+    let model = user.write("model.gguf", fs::read(tiny(Family::Llama)).unwrap());
+    let mut child = user.chat_with(&model, "-n 0").spawn().unwrap();
+    child.stdin.as_ref().unwrap().write_all(b"Hi\n/evict\n").unwrap();
+    let mut notes = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
+    notes.find(|line| line.contains(" -> ")).unwrap();
+    File::options().write(true).open(&model).unwrap().set_len(100_000).unwrap();
+    assert_eq!(finish(child, "Again\n").code, Some(1));
+
+    let notes: Vec<_> = notes.collect();
+    let is_named = |line: &String| line.starts_with("error: ") && line.contains("model.gguf");
+    assert!(notes.len() <= 2 && notes.last().is_some_and(is_named), "{notes:#?}");
 }
