@@ -21,7 +21,7 @@ pub fn run() -> Result<()> {
     println!("| queries | ggml, flash | ggml, flash off | block kernel |\n|---|---|---|---|");
     for queries in [1, 2, 4, 8, 16, 32, 64, 512] {
         // Short runs go over several layers, so that keys and values come from memory as they do in a model.
-        let (layers, rounds) = if queries <= 8 { (4, 9) } else { (1, 5) };
+        let (layers, rounds) = if queries <= 8 { (4, 9) } else { (1, 3) };
         let time = |graph: &Graph| median_seconds(rounds, || graph.compute(threads)).map(|s| s * 1e3 / layers as f64);
         let plain = time(&Graph::new(queries, layers, false))?;
         let flash = Graph::new(queries, layers, true);

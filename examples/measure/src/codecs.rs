@@ -2,19 +2,21 @@
 
 use std::hint::black_box;
 
-use anyhow::{Context, Result, ensure};
-use llama_paging::codec::{self, BLOCK_TOKENS, BlockShape, Format, Role};
-use llama_paging::context::params::KvCacheType;
+use anyhow::{Result, ensure};
+use llama_paging::codec::{self, BLOCK_TOKENS, Format, Role};
 
 use crate::median_seconds;
+use crate::state::State;
 use crate::subject::Subject;
 
 const ROUNDS: usize = 9;
 
 pub fn run(subject: &Subject) -> Result<()> {
-    let state = std::fs::read(subject.state(KvCacheType::F16)?)?;
-    let blocks = blocks(subject, &state)?;
-    let len = blocks[0].1.len();
+    let file = std::fs::read(subject.state()?)?;
+    let tensors = State::parse(&file, &subject.model, subject.prompt.len())?.tensors;
+    let len = BLOCK_TOKENS * 2 * tensors[0].0.channels;
+    let blocks: Vec<_> =
+        tensors.iter().flat_map(|(shape, bytes)| bytes.chunks_exact(len).map(|block| (*shape, block))).collect();
     // The whole cache is the destination, so that it is no more in the CPU's caches than in a restore.
     let mut restored = vec![1_u8; blocks.len() * len];
     let rate = |bytes: usize, seconds: f64| bytes as f64 / seconds / 1e9;
@@ -60,29 +62,4 @@ pub fn run(subject: &Subject) -> Result<()> {
         );
     }
     Ok(())
-}
-
-/// The full blocks in a state file, which ends with each layer's keys and then each layer's values. Each of those is
-/// an element type (`i32`), the bytes of a token (`u64`) and the tokens.
-fn blocks<'a>(subject: &Subject, state: &'a [u8]) -> Result<Vec<(BlockShape, &'a [u8])>> {
-    const UNKNOWN: &str = "the saved state is not that of a dense model with F16 keys and values of one size";
-    let model = &subject.model;
-    let head =
-        match model.meta_val_str(&format!("{}.attention.key_length", model.meta_val_str("general.architecture")?)) {
-            Ok(len) => len.parse()?,
-            Err(_) => usize::try_from(model.n_embd())? / model.n_head() as usize,
-        };
-    let (layers, channels) = (model.n_layer() as usize, head * model.n_head_kv() as usize);
-    let header = [&llama_cpp_sys_2::GGML_TYPE_F16.to_le_bytes()[..], &(2 * channels as u64).to_le_bytes()].concat();
-    let record = header.len() + subject.prompt.len() * 2 * channels;
-    let start = state.len().checked_sub(2 * layers * record).context(UNKNOWN)?;
-
-    let mut blocks = Vec::new();
-    for (index, record) in state[start..].chunks(record).enumerate() {
-        let shape =
-            BlockShape { role: if index < layers { Role::Key } else { Role::Value }, channels, transposed: false };
-        let tokens = record.strip_prefix(&header[..]).context(UNKNOWN)?;
-        blocks.extend(tokens.chunks_exact(BLOCK_TOKENS * 2 * channels).map(|block| (shape, block)));
-    }
-    Ok(blocks)
 }

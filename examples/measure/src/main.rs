@@ -4,6 +4,7 @@ mod attention;
 mod codecs;
 mod planner;
 mod quality;
+mod state;
 mod subject;
 
 use std::time::Instant;

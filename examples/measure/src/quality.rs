@@ -8,7 +8,7 @@ use llama_paging::{KvCodec, Pager, PagerConfig};
 use crate::subject::{Subject, decode};
 
 /// In a shorter batch ggml sums an F16 cache's values in F16, which would add noise to the reference.
-const LEAST_BATCH: usize = 64;
+const LEAST_F16_BATCH: usize = 64;
 
 /// Log-probabilities of the next token, with the right tokens fed in.
 struct Predictions {
@@ -19,7 +19,7 @@ struct Predictions {
 }
 
 pub fn run(subject: &Subject) -> Result<()> {
-    let reference = predict(subject, subject.context(KvCacheType::F16)?)?;
+    let reference = predict(subject, subject.context(KvCacheType::F16)?, LEAST_F16_BATCH)?;
     println!("| cache | KL, text | top-1 agreement | KL, answers | facts recalled | log-probability of an answer |");
     println!("|---|---|---|---|---|---|");
     report(subject, "F16", &reference, &reference);
@@ -32,15 +32,15 @@ pub fn run(subject: &Subject) -> Result<()> {
         let stored = pager.stats().bytes_written;
         ensure!(stored > 0 && stored < held * 3 / 4, "{codec:?} wrote {stored} bytes for {held}: it was not applied");
         let name = format!("{codec:?} ({:.0}% saved)", 100.0 - 100.0 * stored as f64 / held as f64);
-        report(subject, &name, &reference, &predict(subject, context)?);
+        report(subject, &name, &reference, &predict(subject, context, LEAST_F16_BATCH)?);
         drop(pager);
 
-        report(subject, &format!("llama.cpp {kind:?}"), &reference, &predict(subject, subject.context(kind)?)?);
+        report(subject, &format!("llama.cpp {kind:?}"), &reference, &predict(subject, subject.context(kind)?, 0)?);
     }
     Ok(())
 }
 
-fn predict(subject: &Subject, mut context: LlamaContext) -> Result<Predictions> {
+fn predict(subject: &Subject, mut context: LlamaContext, least_batch: usize) -> Result<Predictions> {
     let mut follow_prompt = |tokens: &[_], outputs| -> Result<Vec<Vec<f32>>> {
         context.clear_kv_cache_seq(Some(0), Some(subject.prompt.len().try_into()?), None)?;
         Ok(decode(&mut context, tokens, outputs)?.into_iter().map(log_softmax).collect())
@@ -49,7 +49,8 @@ fn predict(subject: &Subject, mut context: LlamaContext) -> Result<Predictions> 
     let answers = subject.facts.iter().map(|fact| {
         let tokens = [&fact.cue[..], &fact.answer, &subject.continuation].concat();
         let first = fact.cue.len() - 1;
-        follow_prompt(&tokens[..LEAST_BATCH], first..first + fact.answer.len())
+        let end = first + fact.answer.len();
+        follow_prompt(&tokens[..end.max(least_batch)], first..end)
     });
     Ok(Predictions { text, answers: answers.collect::<Result<_>>()? })
 }

@@ -15,6 +15,8 @@ use llama_paging::model::LlamaModel;
 use llama_paging::model::params::LlamaModelParams;
 use llama_paging::token::LlamaToken;
 
+use crate::state::State;
+
 /// Tokens of the text that follow the prompt.
 const CONTINUATION: usize = 256;
 const FACTS: [(&str, &str); 8] = [
@@ -94,33 +96,32 @@ impl Subject {
         Ok(Self { model, prompt, continuation, facts, cache: args.cache, key: hasher.finish(), backend })
     }
 
-    /// The file with the state after the prompt. Prefills if there is none yet, going on where an earlier run was stopped.
-    pub fn state(&self, kind: KvCacheType) -> Result<PathBuf> {
-        let path = self.cache.join(format!("{:016x}-{kind:?}.state", self.key));
+    /// The file with the F16 state after the prompt. Prefills if there is none yet.
+    pub fn state(&self) -> Result<PathBuf> {
+        let path = self.cache.join(format!("{:016x}-F16.state", self.key));
         if !path.exists() {
-            eprintln!("prefilling {} tokens into a {kind:?} cache", self.prompt.len());
-            let mut context = self.empty_context(kind)?;
-            let (unfinished, next) = (path.with_extension("part"), path.with_extension("next"));
-            let mut done = 0;
-            if unfinished.exists() {
-                done = context.state_seq_load_file(&unfinished, 0, self.prompt.len())?.0.len();
-            }
-            for tokens in self.prompt[done..].chunks(context.n_ubatch() as usize) {
+            eprintln!("prefilling {} tokens", self.prompt.len());
+            let mut context = self.empty_context(KvCacheType::F16)?;
+            for tokens in self.prompt.chunks(context.n_batch() as usize) {
                 decode(&mut context, tokens, 0..1)?;
-                done += tokens.len();
-                context.state_seq_save_file(&next, 0, &self.prompt[..done])?;
-                std::fs::rename(&next, &unfinished)?;
             }
+            let unfinished = path.with_extension("part");
+            context.state_seq_save_file(&unfinished, 0, &self.prompt)?;
             std::fs::rename(unfinished, &path)?;
         }
         Ok(path)
     }
 
-    /// A context that has read the prompt.
+    /// A context that has read the prompt. A quantised cache is rounded from the F16 one, as the pager's blocks are.
     pub fn context(&self, kind: KvCacheType) -> Result<LlamaContext<'_>> {
-        let state = self.state(kind)?;
+        let mut path = self.state()?;
+        if kind != KvCacheType::F16 {
+            let file = State::parse(&std::fs::read(&path)?, &self.model, self.prompt.len())?.quantised(kind.into())?;
+            path = self.cache.join(format!("{kind:?}.state"));
+            std::fs::write(&path, file)?;
+        }
         let mut context = self.empty_context(kind)?;
-        context.state_seq_load_file(state, 0, self.prompt.len())?;
+        context.state_seq_load_file(path, 0, self.prompt.len())?;
         Ok(context)
     }
 
