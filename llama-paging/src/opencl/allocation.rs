@@ -22,6 +22,20 @@ impl Charge {
         total.fetch_add(bytes, Relaxed);
         Self { total: total.clone(), bytes }
     }
+
+    /// Sets `len` bytes of a device aside, for [`Allocation::charged`].
+    pub fn reserve(gpu: &Gpu, len: usize) -> Result<Self> {
+        let (facts, charge) = (&gpu.facts, Self::new(&gpu.allocated, gpu.cost(len)));
+        let cause = if len as u64 > facts.allocation_bytes {
+            format!("{} allows {} bytes in one allocation", facts.name, facts.allocation_bytes)
+        } else if gpu.allocated.load(Relaxed) > gpu.capacity() {
+            // A driver that runs short may move buffers to the host and back, which would change their addresses.
+            format!("the {} usable bytes of {} are taken", gpu.capacity(), facts.name)
+        } else {
+            return Ok(charge);
+        };
+        Err(OpenClError::OutOfMemory { bytes: len as u64, cause })
+    }
 }
 
 impl Drop for Charge {
@@ -40,28 +54,23 @@ pub(super) struct Allocation {
     backing: Backing,
     pub address: u64,
     pub len: usize,
-    charge: Charge,
+    charge: Arc<Charge>,
 }
 
 impl Allocation {
     pub fn new(gpu: &Gpu, len: usize) -> Result<Self> {
-        let refused = |cause: String| OpenClError::OutOfMemory { bytes: len as u64, cause };
+        Self::charged(gpu, len, Arc::new(Charge::reserve(gpu, len)?))
+    }
+
+    pub fn charged(gpu: &Gpu, len: usize, charge: Arc<Charge>) -> Result<Self> {
         let facts = &gpu.facts;
-        if len as u64 > facts.allocation_bytes {
-            return Err(refused(format!("{} allows {} bytes in one allocation", facts.name, facts.allocation_bytes)));
-        }
-        // A driver that runs short may move buffers to the host and back, which would change their addresses.
-        let charge = Charge::new(&gpu.allocated, gpu.cost(len));
-        if gpu.allocated.load(Relaxed) > gpu.capacity() {
-            return Err(refused(format!("the {} usable bytes of {} are taken", gpu.capacity(), facts.name)));
-        }
         let made = if gpu.shares_memory {
             Shared::new(&gpu.context, len, facts.is_cpu).map(|shared| (shared.start() as u64, Backing::Shared(shared)))
         } else {
             Buffer::new(&gpu.context, len).and_then(|buffer| Ok((address_of(gpu, &buffer)?, Backing::Buffer(buffer))))
         };
         let (address, backing) = made.map_err(|error| match error {
-            OpenClError::Call { .. } => refused(error.to_string()),
+            OpenClError::Call { .. } => OpenClError::OutOfMemory { bytes: len as u64, cause: error.to_string() },
             other => other,
         })?;
         Ok(Self { backing, address, len, charge })

@@ -24,6 +24,7 @@ mod paged;
 mod plain;
 mod profile;
 mod programs;
+mod slab;
 mod staging;
 #[cfg(test)]
 mod tests;

@@ -10,6 +10,7 @@ use super::allocation::{Allocation, Charge};
 use super::error::{OpenClError, Result};
 use super::gpu::Gpu;
 use super::lane::Lane;
+use super::slab::Slab;
 use super::{kv_codec, lock};
 use crate::codec::{BlockShape, Format};
 use crate::error::Result as PagerResult;
@@ -42,17 +43,14 @@ struct Region {
 }
 
 struct State {
-    slabs: Vec<Option<Slab>>,
-    entries: Vec<u64>,
-    /// For each span, whether the device's table is behind `entries`.
-    stale: Vec<bool>,
+    /// The slabs that exist, each with the bytes of it that are committed.
+    slabs: Vec<Option<(Arc<Slab>, usize)>>,
+    /// For each KV block, whether it is committed.
+    present: Vec<bool>,
+    /// The block tables as the device has them. `u64::MAX` is never an address, and stands for unknown.
+    uploaded: Vec<u64>,
     resident: u64,
     damage: Option<OpenClError>,
-}
-
-struct Slab {
-    allocation: Arc<Allocation>,
-    committed: usize,
 }
 
 /// How many bytes of a KV tensor the slab at `offset` covers.
@@ -87,8 +85,8 @@ impl Paged {
         let tables = tables.map(|tables| (Charge::new(&gpu.overhead, tables.cost()), tables));
         let state = State {
             slabs: slabs.iter().map(|_| None).collect(),
-            entries: vec![0; entries],
-            stale: vec![true; spans.len()],
+            present: vec![false; entries],
+            uploaded: vec![u64::MAX; entries],
             resident: 0,
             damage: None,
         };
@@ -113,15 +111,21 @@ impl Paged {
         })
     }
 
-    fn allocation(&self, slab: usize) -> Option<Arc<Allocation>> {
-        lock(&self.state).slabs[slab].as_ref().map(|slab| slab.allocation.clone())
+    fn slab(&self, index: usize) -> Option<Arc<Slab>> {
+        lock(&self.state).slabs[index].as_ref().map(|(slab, _)| slab.clone())
+    }
+
+    /// The memory of a slab that is committed.
+    fn allocation(&self, index: usize) -> Result<Arc<Allocation>> {
+        let absent = || OpenClError::Unsupported("use memory that is not committed".to_owned());
+        self.slab(index).ok_or_else(absent)?.get_or_allocate(&self.gpu).cloned()
     }
 
     /// Runs `transfer` on each part of an extent, with the bytes of the packed data that belong to it.
     fn each_part(
         &self,
         extent: Extent,
-        mut transfer: impl FnMut(&Lane, Option<&Allocation>, Extent, Range<usize>) -> Result<()>,
+        mut transfer: impl FnMut(&Lane, usize, Extent, Range<usize>) -> Result<()>,
     ) -> Result<()> {
         let (lane, mut done) = (self.gpu.lane()?, 0);
         // Strips that cross slabs are not packed slab by slab.
@@ -132,7 +136,7 @@ impl Paged {
             vec![extent]
         };
         for (slab, part) in pieces.into_iter().flat_map(|piece| self.parts(piece)) {
-            transfer(&lane, self.allocation(slab).as_deref(), part, done..done + part.bytes())?;
+            transfer(&lane, slab, part, done..done + part.bytes())?;
             done += part.bytes();
         }
         if done == extent.bytes() {
@@ -143,25 +147,17 @@ impl Paged {
     }
 
     fn zero(&self, extents: &[Extent]) -> Result<()> {
-        extents.iter().try_for_each(|&extent| {
-            self.each_part(extent, |lane, slab, part, _| slab.map_or(Ok(()), |slab| slab.fill(&lane.queue, part, 0)))
-        })
+        let zero = |lane: &Lane, slab, part, _| self.allocation(slab)?.fill(&lane.queue, part, 0);
+        extents.iter().try_for_each(|&extent| self.each_part(extent, zero))
     }
 
     /// Enters the blocks of an extent in the table, or takes them out.
     fn enter(&self, state: &mut State, extent: Extent, present: bool) {
-        let span = self.span_of(extent.offset);
-        let Region { span: Span { range, kind: SpanKind::Blocks { block_bytes } }, entries, .. } = &self.spans[span]
-        else {
-            return;
-        };
-        for offset in (extent.offset..extent.offset + extent.len).step_by(*block_bytes) {
-            let index = self.slab_of(offset);
-            let slab = state.slabs[index].as_ref().filter(|_| present);
-            let address = slab.map_or(0, |slab| slab.allocation.address + (offset - self.slabs[index].start) as u64);
-            state.entries[entries.start + (offset - range.start) / block_bytes] = address;
+        let Region { span, entries, .. } = &self.spans[self.span_of(extent.offset)];
+        if let SpanKind::Blocks { block_bytes } = span.kind {
+            let first = entries.start + (extent.offset - span.range.start) / block_bytes;
+            state.present[first..][..extent.len.div_ceil(block_bytes)].fill(present);
         }
-        state.stale[span] = true;
     }
 
     /// The slabs that `extents` need and that do not exist, each with whether it will hold strips.
@@ -179,26 +175,32 @@ impl Paged {
 
     /// Where the next kernel of `lane` finds `offset`. Brings the device's block table up to date.
     pub fn place(&self, lane: &mut Lane, offset: usize) -> Result<Place> {
-        let span = self.span_of(offset);
-        let Region { span: Span { range, kind }, slabs, entries } = &self.spans[span];
-        let (mut state, within) = (lock(&self.state), (offset - range.start) as u64);
-        state.damage.clone().map_or(Ok(()), Err)?;
-        let (SpanKind::Blocks { block_bytes }, Some((_, tables))) = (kind, &self.tables) else {
-            let absent = || OpenClError::Unsupported("compute on memory that is not restored".to_owned());
-            let allocation = &state.slabs[slabs.start].as_ref().ok_or_else(absent)?.allocation;
-            lane.holds(allocation);
+        let Region { span: Span { range, kind }, slabs, entries } = &self.spans[self.span_of(offset)];
+        let within = (offset - range.start) as u64;
+        lock(&self.state).damage.clone().map_or(Ok(()), Err)?;
+        let (&SpanKind::Blocks { block_bytes }, Some((_, tables))) = (kind, &self.tables) else {
+            let allocation = self.allocation(slabs.start)?;
+            lane.holds(&allocation);
             return Ok(Place { address: allocation.address + within, ..Place::default() });
         };
-        if state.stale[span] {
-            // On another queue, so as not to wait for the kernels so far: a table changes only between pieces
-            // of a graph, or in entries that the piece does not use.
-            let bytes: Vec<u8> = state.entries[entries.clone()].iter().flat_map(|entry| entry.to_le_bytes()).collect();
+
+        let (mut state, mut table) = (lock(&self.state), Vec::with_capacity(entries.len()));
+        for index in slabs.clone() {
+            let allocation = state.slabs[index].as_ref().and_then(|(slab, _)| slab.get());
+            allocation.inspect(|allocation| lane.holds(allocation));
+            for start in (0..self.slabs[index].len() as u64).step_by(block_bytes) {
+                let present = allocation.filter(|_| state.present[entries.start + table.len()]);
+                table.push(present.map_or(0, |allocation| allocation.address + start));
+            }
+        }
+        if state.uploaded[entries.clone()] != table {
+            // On another queue, so as not to wait for the kernels so far. They use no entry that has changed.
+            let bytes: Vec<u8> = table.iter().flat_map(|entry| entry.to_le_bytes()).collect();
             tables.write(&self.gpu.lane()?.queue, Extent::contiguous(entries.start * 8, bytes.len()), &bytes)?;
-            state.stale[span] = false;
+            state.uploaded[entries.clone()].copy_from_slice(&table);
         }
         lane.uses(tables);
-        state.slabs[slabs.clone()].iter().flatten().for_each(|slab| lane.holds(&slab.allocation));
-        Ok(Place { address: within, table: tables.address + entries.start as u64 * 8, block: *block_bytes as u64 })
+        Ok(Place { address: within, table: tables.address + entries.start as u64 * 8, block: block_bytes as u64 })
     }
 
     /// A block that is not committed reads as zeros, whatever its slab holds.
@@ -209,21 +211,26 @@ impl Paged {
         for (range, strip) in extent.ranges().zip(out.chunks_mut(extent.len.max(1))) {
             let (start, end) = (range.start - span.range.start, range.end - span.range.start);
             let blocks = (start / block_bytes..end.div_ceil(block_bytes)).take_while(|block| *block < entries.len());
-            for block in blocks.filter(|block| state.entries[entries.start + block] == 0) {
+            for block in blocks.filter(|block| !state.present[entries.start + block]) {
                 strip[start.max(block * block_bytes) - start..end.min((block + 1) * block_bytes) - start].fill(0);
             }
         }
     }
 
-    /// The device's address of a committed block, if it is in one piece.
-    fn block_address(&self, block: Extent) -> Option<u64> {
-        let (slab, part) = self.parts(block).next().filter(|(_, part)| part.strips == 1 && part.len == block.len)?;
-        Some(self.allocation(slab)?.address + part.offset as u64)
+    /// The device's addresses of committed blocks, if it is to run their codec and each is in one piece.
+    fn codec_addresses(&self, blocks: impl Iterator<Item = Extent>) -> Result<Option<Vec<u64>>> {
+        // With shared memory no bus is in the way, and the CPU is free while the device computes.
+        let suits = |block: Extent, part: &Extent| !self.gpu.shares_memory && part.strips == 1 && part.len == block.len;
+        let parts: Option<Vec<_>> =
+            blocks.map(|block| self.parts(block).next().filter(|(_, part)| suits(block, part))).collect();
+        let address = |(slab, part): (usize, Extent)| Ok(self.allocation(slab)?.address + part.offset as u64);
+        parts.map(|parts| parts.into_iter().map(address).collect()).transpose()
     }
 
     /// Transposed values have no table, so a block of them that holds no token has to hold zeros.
     fn clear_strips(&self, extents: &[Extent]) {
-        let strips: Vec<_> = extents.iter().copied().filter(|extent| extent.strips > 1).collect();
+        let in_use = |extent: &Extent| self.slab(self.slab_of(extent.offset)).is_some_and(|slab| slab.get().is_some());
+        let strips: Vec<_> = extents.iter().copied().filter(|extent| extent.strips > 1 && in_use(extent)).collect();
         if let Err(error) = self.zero(&strips) {
             lock(&self.state).damage = Some(error);
         }
@@ -240,46 +247,40 @@ impl Memory for Paged {
     }
 
     fn commit(&self, extents: &[Extent], fill: Fill) -> PagerResult<()> {
-        // Allocations are slow, and graphs go on meanwhile: only the pager's lock is held.
-        let mut fresh = Vec::new();
-        for (slab, has_strips) in self.missing(extents) {
-            let allocation = Allocation::new(&self.gpu, self.slabs[slab].len())?;
-            if has_strips {
-                allocation.fill(&self.gpu.lane()?.queue, Extent::contiguous(0, allocation.len), 0)?;
-            }
-            fresh.push((slab, Arc::new(allocation)));
-        }
+        let reserve = |(index, has_strips): (usize, bool)| {
+            Ok((index, Slab::reserve(&self.gpu, self.slabs[index].len(), has_strips)?))
+        };
+        let fresh = self.missing(extents).into_iter().map(reserve).collect::<Result<Vec<_>>>()?;
         let mut state = lock(&self.state);
-        for (slab, allocation) in fresh {
-            state.resident += allocation.cost();
-            state.slabs[slab] = Some(Slab { allocation, committed: 0 });
+        for (index, slab) in fresh {
+            state.resident += self.gpu.cost(self.slabs[index].len());
+            state.slabs[index] = Some((Arc::new(slab), 0));
         }
-        for (slab, part) in extents.iter().flat_map(|&extent| self.parts(extent)) {
-            state.slabs[slab].iter_mut().for_each(|slab| slab.committed += part.bytes());
+        for &extent in extents {
+            self.enter(&mut state, extent, true);
+            for (index, part) in self.parts(extent) {
+                state.slabs[index].iter_mut().for_each(|(_, committed)| *committed += part.bytes());
+            }
         }
         drop(state);
-        if fill == Fill::Zeros
-            && let Err(error) = self.zero(extents)
-        {
-            self.release(extents, Release::Evicted);
-            return Err(error.into());
-        }
-        let mut state = lock(&self.state);
-        extents.iter().for_each(|&extent| self.enter(&mut state, extent, true));
-        Ok(())
+        let filled = if fill == Fill::Zeros { self.zero(extents) } else { Ok(()) };
+        Ok(filled.inspect_err(|_| self.release(extents, Release::Evicted))?)
     }
 
     fn release(&self, extents: &[Extent], why: Release) {
-        let mut freed = Vec::new();
-        let mut state = lock(&self.state);
+        let (mut freed, mut state) = (Vec::new(), lock(&self.state));
         for &extent in extents {
             self.enter(&mut state, extent, false);
             for (index, part) in self.parts(extent) {
-                state.slabs[index].iter_mut().for_each(|slab| slab.committed -= part.bytes().min(slab.committed));
-                freed.extend(state.slabs[index].take_if(|slab| slab.committed == 0));
+                state.slabs[index]
+                    .iter_mut()
+                    .for_each(|(_, committed)| *committed = committed.saturating_sub(part.bytes()));
+                if let Some(slab) = state.slabs[index].take_if(|(_, committed)| *committed == 0) {
+                    state.resident -= self.gpu.cost(self.slabs[index].len());
+                    freed.push(slab);
+                }
             }
         }
-        state.resident -= freed.iter().map(|slab| slab.allocation.cost()).sum::<u64>();
         drop(state);
         if why == Release::Emptied {
             self.clear_strips(extents);
@@ -295,13 +296,14 @@ impl Memory for Paged {
     }
 
     fn host_address(&self, offset: usize) -> Option<*mut u8> {
-        let slab = self.slab_of(offset);
-        self.allocation(slab)?.host_address(offset - self.slabs[slab].start)
+        let slab = Some(self.slab_of(offset)).filter(|_| self.gpu.shares_memory)?;
+        // If there is no memory to be had, the transfer that the caller falls back on says so.
+        self.allocation(slab).ok()?.host_address(offset - self.slabs[slab].start)
     }
 
     fn read(&self, extent: Extent, out: &mut [u8]) -> PagerResult<()> {
-        self.each_part(extent, |lane, slab, part, bytes| match slab {
-            Some(slab) => slab.read(&lane.queue, part, &mut out[bytes]),
+        self.each_part(extent, |lane, slab, part, bytes| match self.slab(slab).as_deref().and_then(Slab::get) {
+            Some(allocation) => allocation.read(&lane.queue, part, &mut out[bytes]),
             None => {
                 out[bytes].fill(0);
                 Ok(())
@@ -312,9 +314,8 @@ impl Memory for Paged {
     }
 
     fn write(&self, extent: Extent, data: &[u8]) -> PagerResult<()> {
-        let absent = || OpenClError::Unsupported("write to memory that is not committed".to_owned());
         Ok(self.each_part(extent, |lane, slab, part, bytes| {
-            slab.ok_or_else(absent)?.write(&lane.queue, part, &data[bytes])
+            self.allocation(slab)?.write(&lane.queue, part, &data[bytes])
         })?)
     }
 
@@ -323,21 +324,15 @@ impl Memory for Paged {
     }
 
     fn write_encoded(&self, blocks: &[(Extent, &[u8])], format: Format, shape: BlockShape) -> PagerResult<bool> {
-        // With shared memory no bus is in the way, and the CPU is free while the device computes.
-        let addressed = blocks.iter().map(|&(block, encoded)| Some((self.block_address(block)?, encoded)));
-        match (addressed.collect::<Option<Vec<_>>>(), blocks.first()) {
-            (Some(addressed), Some((first, _))) if !self.gpu.shares_memory => {
-                Ok(kv_codec::decode(&self.gpu, &addressed, first.len, format, shape)?)
-            }
-            _ => Ok(false),
-        }
+        let addresses = self.codec_addresses(blocks.iter().map(|(block, _)| *block))?;
+        let Some((addresses, (first, _))) = addresses.zip(blocks.first()) else { return Ok(false) };
+        let addressed: Vec<_> = addresses.into_iter().zip(blocks.iter().map(|(_, encoded)| *encoded)).collect();
+        Ok(kv_codec::decode(&self.gpu, &addressed, first.len, format, shape)?)
     }
 
     fn read_encoded(&self, block: Extent, format: Format, shape: BlockShape) -> PagerResult<Option<Vec<u8>>> {
-        match self.block_address(block).filter(|_| !self.gpu.shares_memory) {
-            Some(address) => Ok(kv_codec::encode(&self.gpu, address, block.len, format, shape)?),
-            None => Ok(None),
-        }
+        let Some(addresses) = self.codec_addresses([block].into_iter())? else { return Ok(None) };
+        Ok(kv_codec::encode(&self.gpu, addresses[0], block.len, format, shape)?)
     }
 
     fn is_device(&self) -> bool {
