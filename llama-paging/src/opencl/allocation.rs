@@ -9,6 +9,7 @@ use super::error::{OpenClError, Result};
 use super::gpu::Gpu;
 use super::lock;
 use super::programs::Variant;
+use super::staging::PIECE;
 use crate::memory::Extent;
 
 /// Bytes that count towards a total until this is dropped.
@@ -121,6 +122,19 @@ impl Allocation {
                     unsafe { ptr::copy(strip.as_ptr(), shared.start().add(range.start), strip.len()) };
                 }
             }
+        }
+        Ok(())
+    }
+
+    /// Writes through pinned memory where that is faster: a driver copies ordinary memory one thread at a time.
+    pub fn upload(&self, gpu: &Gpu, to: Extent, data: &[u8]) -> Result<()> {
+        if gpu.shares_memory || to.strips > 1 || data.len() < PIECE / 32 {
+            return self.write(&gpu.lane()?.queue, to, data);
+        }
+        for (piece, offset) in data.chunks(PIECE).zip((to.offset..).step_by(PIECE)) {
+            let mut loan = gpu.pinned.borrow(piece.len())?;
+            loan[..piece.len()].copy_from_slice(piece);
+            self.write(&gpu.lane()?.queue, Extent::contiguous(offset, piece.len()), &loan[..piece.len()])?;
         }
         Ok(())
     }

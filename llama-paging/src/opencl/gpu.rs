@@ -21,7 +21,7 @@ pub(super) struct Gpu {
     pub shares_memory: bool,
     pub programs: Programs,
     pub lanes: Pool,
-    pub pinned: Arc<Stock>,
+    pub pinned: Stock,
     /// Bytes of all allocations.
     pub allocated: Arc<AtomicU64>,
     /// Bytes of pinned memory, work space and block tables.
@@ -46,7 +46,7 @@ impl Gpu {
             shares_memory: facts.fine_grained_svm && !options.plain_buffers,
             programs: Programs::new(&context, facts, tuning.style, folder),
             lanes: Pool::default(),
-            pinned: Arc::new(Stock::new(&context, &overhead)?),
+            pinned: Stock::new(&context, &overhead)?,
             allocated: Arc::default(),
             overhead,
             profile: Profile::default(),

@@ -6,12 +6,15 @@ use super::driver::{Argument, Grid};
 use super::error::Result;
 use super::gpu::Gpu;
 use super::programs::Variant;
+use super::staging::PIECE;
 use super::tuning::LEAST_GROUP;
 use crate::codec::{BLOCK_TOKENS, BlockShape, Format, Role};
 use crate::memory::Extent;
 
 /// Elements that share a step and a base.
 const GROUP: usize = 64;
+/// Of the first block in an upload.
+const ALIGNMENT: usize = 128;
 
 /// Mirrors `Layout` in `kernels/kv_layout.cl`.
 #[derive(Clone, Copy)]
@@ -65,8 +68,13 @@ pub(super) fn decode(
     let Some(layout) = layout.filter(|layout| blocks.iter().all(|(_, encoded)| layout.is_sound(encoded))) else {
         return Ok(false);
     };
-    // One upload: the addresses, then the blocks.
-    let (head, each) = ((blocks.len() * 8).next_multiple_of(128), layout.encoded_len());
+    let together = (PIECE / (layout.encoded_len() + ALIGNMENT)).max(1);
+    blocks.chunks(together).try_for_each(|blocks| decode_piece(gpu, layout, blocks)).map(|()| true)
+}
+
+/// One upload, of the addresses and then the blocks, and one kernel.
+fn decode_piece(gpu: &Gpu, layout: Layout, blocks: &[(u64, &[u8])]) -> Result<()> {
+    let (head, each) = ((blocks.len() * 8).next_multiple_of(ALIGNMENT), layout.encoded_len());
     let len = head + blocks.len() * each;
     let mut upload = gpu.pinned.borrow(len)?;
     for (index, (address, encoded)) in blocks.iter().enumerate() {
@@ -82,7 +90,7 @@ pub(super) fn decode(
         &[Argument::of(&layout), Argument::of(&workspace.address), Argument::of(&first_block), Argument::of(&each)],
         Grid { groups: [layout.runs() / LEAST_GROUP, blocks.len(), 1], items: LEAST_GROUP },
     )?;
-    lane.finish().map(|()| true)
+    lane.finish()
 }
 
 /// Encodes the block at `address`, if the kernels apply and the format can hold its values.

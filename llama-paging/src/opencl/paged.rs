@@ -14,7 +14,7 @@ use super::slab::Slab;
 use super::{kv_codec, lock};
 use crate::codec::{BlockShape, Format};
 use crate::error::Result as PagerResult;
-use crate::memory::{Extent, Fill, Memory, Release, Span, SpanKind, Staging};
+use crate::memory::{Extent, Fill, Memory, Release, Span, SpanKind};
 
 /// Where a kernel finds a byte of a buffer: the first three fields of `Tensor` in `kernels/tensor.cl`.
 #[derive(Clone, Copy, Default)]
@@ -58,9 +58,9 @@ fn slab_len(gpu: &Gpu, offset: usize, block: usize) -> usize {
     if gpu.shares_memory {
         return block;
     }
-    // A plain buffer costs a round trip to the device, so slabs grow, leaving at most a fifth unused.
+    // A plain buffer costs a round trip to the device, so slabs grow, leaving at most a third unused.
     let granule = gpu.tuning.granule;
-    ((offset / 4 / granule).max(1) * granule).max(block.next_multiple_of(granule)) / block * block
+    ((offset / 2 / granule).max(1) * granule).max(block.next_multiple_of(granule)) / block * block
 }
 
 impl Paged {
@@ -125,9 +125,9 @@ impl Paged {
     fn each_part(
         &self,
         extent: Extent,
-        mut transfer: impl FnMut(&Lane, usize, Extent, Range<usize>) -> Result<()>,
+        mut transfer: impl FnMut(usize, Extent, Range<usize>) -> Result<()>,
     ) -> Result<()> {
-        let (lane, mut done) = (self.gpu.lane()?, 0);
+        let mut done = 0;
         // Strips that cross slabs are not packed slab by slab.
         let crosses = extent.ranges().last().is_some_and(|last| last.end > self.slabs[self.slab_of(extent.offset)].end);
         let pieces: Vec<_> = if crosses {
@@ -136,7 +136,7 @@ impl Paged {
             vec![extent]
         };
         for (slab, part) in pieces.into_iter().flat_map(|piece| self.parts(piece)) {
-            transfer(&lane, slab, part, done..done + part.bytes())?;
+            transfer(slab, part, done..done + part.bytes())?;
             done += part.bytes();
         }
         if done == extent.bytes() {
@@ -147,7 +147,7 @@ impl Paged {
     }
 
     fn zero(&self, extents: &[Extent]) -> Result<()> {
-        let zero = |lane: &Lane, slab, part, _| self.allocation(slab)?.fill(&lane.queue, part, 0);
+        let zero = |slab, part, _| self.allocation(slab)?.fill(&self.gpu.lane()?.queue, part, 0);
         extents.iter().try_for_each(|&extent| self.each_part(extent, zero))
     }
 
@@ -302,8 +302,8 @@ impl Memory for Paged {
     }
 
     fn read(&self, extent: Extent, out: &mut [u8]) -> PagerResult<()> {
-        self.each_part(extent, |lane, slab, part, bytes| match self.slab(slab).as_deref().and_then(Slab::get) {
-            Some(allocation) => allocation.read(&lane.queue, part, &mut out[bytes]),
+        self.each_part(extent, |slab, part, bytes| match self.slab(slab).as_deref().and_then(Slab::get) {
+            Some(allocation) => allocation.read(&self.gpu.lane()?.queue, part, &mut out[bytes]),
             None => {
                 out[bytes].fill(0);
                 Ok(())
@@ -314,13 +314,7 @@ impl Memory for Paged {
     }
 
     fn write(&self, extent: Extent, data: &[u8]) -> PagerResult<()> {
-        Ok(self.each_part(extent, |lane, slab, part, bytes| {
-            self.allocation(slab)?.write(&lane.queue, part, &data[bytes])
-        })?)
-    }
-
-    fn staging(&self, len: usize) -> Option<Staging> {
-        if self.gpu.shares_memory { None } else { Some(Box::new(self.gpu.pinned.borrow(len).ok()?)) }
+        Ok(self.each_part(extent, |slab, part, bytes| self.allocation(slab)?.upload(&self.gpu, part, &data[bytes]))?)
     }
 
     fn write_encoded(&self, blocks: &[(Extent, &[u8])], format: Format, shape: BlockShape) -> PagerResult<bool> {

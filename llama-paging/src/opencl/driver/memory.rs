@@ -67,7 +67,7 @@ impl Drop for Shared {
     }
 }
 
-/// Host memory that the device can transfer from at the bus's full speed. It starts on a page.
+/// Host memory that the device can transfer from at the bus's full speed.
 pub(in crate::opencl) struct Pinned {
     queue: Arc<Queue>,
     buffer: Buffer,

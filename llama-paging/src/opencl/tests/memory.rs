@@ -4,7 +4,7 @@ use half::f16;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
-use super::{both, portable};
+use super::{both, is_simulated, portable};
 use crate::PagerError;
 use crate::codec::{self, BLOCK_TOKENS, BlockShape, Format, Role};
 use crate::memory::{Extent, Fill, Memory, Release, Scratch, Span, SpanKind};
@@ -142,12 +142,18 @@ fn the_device_encodes_and_decodes_to_the_bytes_of_the_cpu() {
 }
 
 #[test]
-fn staging_starts_on_a_page_and_uploads() {
-    let memory = memory(portable(), 8192, SpanKind::Tensors);
-    let (all, mut staging) = (Extent::contiguous(0, 8192), memory.staging(8192).unwrap());
-    assert!(staging.as_ptr().addr().is_multiple_of(4096));
-    staging[..8192].fill(9);
-    memory.commit(&[all], Fill::Restore).unwrap();
-    memory.write(all, &staging[..8192]).unwrap();
-    assert_eq!(read(&*memory, all), [9; 8192]);
+fn more_threads_than_pinned_pieces_upload_at_once() {
+    let lens = [100 << 10, (2 << 20) + 77].repeat(5);
+    let memory = memory(portable(), lens.iter().sum(), SpanKind::Tensors);
+    let extents: Vec<_> =
+        (0..lens.len()).map(|index| Extent::contiguous(lens[..index].iter().sum(), lens[index])).collect();
+    let data = |extent: Extent| -> Vec<u8> { (extent.offset..).take(extent.len).map(|at| (at % 251) as u8).collect() };
+    memory.commit(&extents, Fill::Restore).unwrap();
+    // Oclgrind takes one thread at a time.
+    std::thread::scope(|scope| {
+        for some in extents.chunks(if is_simulated() { extents.len() } else { 1 }) {
+            scope.spawn(|| some.iter().for_each(|&extent| memory.write(extent, &data(extent)).unwrap()));
+        }
+    });
+    assert!(extents.iter().all(|&extent| read(&*memory, extent) == data(extent)));
 }
