@@ -53,14 +53,18 @@ struct State {
     damage: Option<OpenClError>,
 }
 
-/// How many bytes of a KV tensor the slab at `offset` covers.
-fn slab_len(gpu: &Gpu, offset: usize, block: usize) -> usize {
-    if gpu.shares_memory {
-        return block;
+/// How many bytes of a KV tensor of `len` bytes the slab at `offset` covers.
+fn slab_len(gpu: &Gpu, offset: usize, len: usize, block: usize) -> usize {
+    // Each plain buffer costs a return a third of a millisecond on NVIDIA. So slabs double up to this size,
+    // leaving at most half unused, and later ones are a quarter of what came before.
+    const LARGE: usize = 16 << 20;
+    let (granule, rest) = (gpu.tuning.granule, len - offset);
+    let grown = offset.min(LARGE.max(offset / 4)).max(block).next_multiple_of(granule);
+    match grown / block * block {
+        _ if gpu.shares_memory => block.min(rest),
+        slab if slab + slab / 4 >= rest => rest,
+        slab => slab,
     }
-    // A plain buffer costs a round trip to the device, so slabs grow, leaving at most a third unused.
-    let granule = gpu.tuning.granule;
-    ((offset / 2 / granule).max(1) * granule).max(block.next_multiple_of(granule)) / block * block
 }
 
 impl Paged {
@@ -74,7 +78,7 @@ impl Paged {
                     entries += (end - start).div_ceil(block_bytes);
                     let mut next = start;
                     while next < end {
-                        slabs.push(next..end.min(next + slab_len(gpu, next - start, block_bytes)));
+                        slabs.push(next..next + slab_len(gpu, next - start, end - start, block_bytes));
                         next = slabs[slabs.len() - 1].end;
                     }
                 }

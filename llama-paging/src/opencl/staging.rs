@@ -14,7 +14,7 @@ use super::lock;
 
 /// The most that one transfer should take on.
 pub(super) const PIECE: usize = 2 << 20;
-const MOST_PIECES: usize = 6;
+const MOST_PIECES: usize = 5;
 
 pub(super) struct Stock {
     shelf: Mutex<Shelf>,
