@@ -3,6 +3,7 @@
 
 #include "ggml-cpu/ggml-cpu-impl.h"
 #include "ggml-impl.h"
+#include "llama-paging-barrier.h"
 
 #include <atomic>
 
@@ -121,6 +122,7 @@ ggml_status pass::compute(int split, ggml_backend_t backend, ggml_cgraph * graph
         // An uncut graph goes as it is: back ends recognise it by its id, which a view lacks.
         const bool        whole  = first == start && end == limit;
         ggml_cgraph       piece  = ggml_graph_view(graph, int(first - start), int(end - start));
+        const crowding    cores(hooks()->crowded());
         const ggml_status status = ggml_backend_graph_compute_async(backend, whole ? graph : &piece);
         release();
         if (status != GGML_STATUS_SUCCESS) {

@@ -92,6 +92,8 @@ struct llama_paging_hooks {
     // Waits until step `first` can run. Returns the end of the steps from there to `limit` that can,
     // or `first` after a failure. `pinned` tells whether pass_release must follow their completion.
     size_t (*pass_acquire)(void * pass, size_t first, size_t limit, bool * pinned);
+    // Whether restore threads are at work, with no core that compute leaves free.
+    bool (*crowded)(void);
     void (*pass_release)(void * pass);
     void (*pass_end)(void * pass);
 

@@ -157,7 +157,8 @@ impl Pager {
     }
 
     /// The pager's latest failure inside one of this thread's `llama-cpp-2` calls, whose own error
-    /// says only that it failed. The call left the context as it was, and can be tried again.
+    /// says only that it failed. The call can be tried again: a failed decode is taken back whole, unless a
+    /// sliding window has moved on within it, when its finished micro-batches stay, as in stock.
     #[must_use]
     pub fn take_error(&self) -> Option<PagerError> {
         hooks::take_error()

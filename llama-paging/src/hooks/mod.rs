@@ -180,6 +180,10 @@ hooks! {
         end
     }
 
+    fn crowded() -> bool {
+        guard(false, || Ok(Engine::global().is_crowded()))
+    }
+
     fn pass_release(pass: *mut c_void) {
         notify(|_| (*pass.cast::<GraphPass>()).release());
     }

@@ -16,6 +16,7 @@ pub(super) struct Contexts {
 #[derive(Default)]
 struct Context {
     calls: u32,
+    call_began: Option<Instant>,
     scratch: BTreeMap<usize, Arc<dyn Scratch>>,
     /// The most that its compute buffers have held.
     peak_scratch: u64,
@@ -75,29 +76,41 @@ impl Engine {
     /// Returns whether the context uses the block-wise attention kernel.
     pub fn compute_begin(&self, context: usize, threads: usize) -> bool {
         let mut state = self.lock();
+        // Contexts take turns if the budget cannot hold their compute buffers side by side.
+        state = self.wait_while(state, |state| {
+            let busy =
+                state.contexts.all.iter().filter(|(other, known)| **other != context && known.calls > 0).count() as u64;
+            busy > 0
+                && state
+                    .budget
+                    .is_some_and(|budget| budget < state.least_budget() + busy * state.contexts.peak_scratch().max(1))
+        });
+        state.meter.asked = false;
         let block_attention = state.config().is_some_and(|config| config.block_attention);
         let on_device = state.regions.values().any(|entry| entry.region.memory.is_device());
         state.meter.compute_threads = if on_device { 1 } else { threads };
         let context = state.contexts.all.entry(context).or_insert(Context { block_attention, ..Context::default() });
         context.calls += 1;
+        context.call_began = Some(Instant::now());
         context.block_attention
     }
 
     pub fn compute_end(&self, context: usize) {
         let mut state = self.lock();
-        state.contexts.note_activity();
         if state.timeline.finish() {
-            state.meter.finish_return();
+            let began = state.contexts.all.get(&context).and_then(|context| context.call_began);
+            state.meter.finish_return(began.map_or(0.0, |began| began.elapsed().as_secs_f64()));
         }
+        state.contexts.note_activity();
         // Under a budget, what a large batch touched is better spent on weights while tokens are generated.
         let allowance = state.budget.map_or(u64::MAX, |budget| budget / 64);
         if let Some(context) = state.contexts.all.get_mut(&context) {
             context.calls -= 1;
             if context.calls == 0 && (context.owes_scratch || context.scratch_bytes() > allowance) {
                 context.release_scratch();
-                self.changed.notify_all();
             }
         }
+        self.changed.notify_all();
     }
 
     /// One of a context's compute buffers. `find` gives the handle on it the first time.

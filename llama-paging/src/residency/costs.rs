@@ -51,10 +51,17 @@ pub(super) struct Meter {
     /// One core's time to put a byte in place, by the format that it was held in.
     restore_time: [PerByte; 5],
     size: [PerByte; 5],
-    burst: (Instant, u64),
+    /// When reads were last all idle, by the clock and by the process's time on cores, and the bytes since.
+    burst: (Instant, f64, u64),
+    /// The planner's time for the coming return, unless a prefetch has made it void.
+    pub forecast: Option<f64>,
+    /// Real returns over forecasts. It covers what the model does not see, such as a virtual disk's work.
+    pub correction: f64,
     /// Seconds of compute: of the latest short pass, and of the one that ended the last return.
     question_seconds: f64,
     return_seconds: f64,
+    /// Whether the running call has made a short pass.
+    pub asked: bool,
 }
 
 impl Default for Meter {
@@ -71,7 +78,10 @@ impl Default for Meter {
             read_time: PerByte::guess(1e-9),
             restore_time: [PerByte::guess(1e-9); 5],
             size: [1.0, 1.0, 0.87, 0.54, 0.3].map(PerByte::guess),
-            burst: (Instant::now(), 0),
+            burst: (Instant::now(), 0.0, 0),
+            forecast: None,
+            asked: false,
+            correction: 1.0,
             question_seconds: 0.0,
             return_seconds: 0.0,
         }
@@ -92,18 +102,24 @@ impl Meter {
 
     pub fn note_survey(&mut self, survey: Survey) {
         (self.depth, self.flash_measured) = (survey.depth, true);
-        self.read_time.observe(survey.seconds, survey.bytes);
+        self.read_time = PerByte { cost: survey.seconds, bytes: survey.bytes as f64 };
     }
 
     pub fn reads_began(&mut self) {
-        self.burst = (Instant::now(), 0);
+        self.burst = (Instant::now(), restore::process_time(), 0);
     }
 
     pub fn note_read(&mut self, bytes: u64, last_in_flight: bool) {
         self.bytes_read += bytes;
-        self.burst.1 += bytes;
-        if last_in_flight && self.burst.1 >= LEAST_BURST {
-            self.read_time.observe(self.burst.0.elapsed().as_secs_f64(), self.burst.1);
+        self.burst.2 += bytes;
+        let (start, start_on_cores, bytes) = self.burst;
+        if last_in_flight && bytes >= LEAST_BURST {
+            // With the cores busy, reads are slow for want of one, which says nothing against flash.
+            let seconds = start.elapsed().as_secs_f64();
+            let cores_to_spare = restore::process_time() - start_on_cores < 0.5 * seconds * self.cores as f64;
+            if cores_to_spare || seconds < self.read_time.get() * bytes as f64 {
+                self.read_time.observe(seconds, bytes);
+            }
         }
     }
 
@@ -118,10 +134,17 @@ impl Meter {
     }
 
     pub fn note_question(&mut self, seconds: f64) {
+        self.asked = true;
         self.question_seconds = seconds;
     }
 
-    pub fn finish_return(&mut self) {
+    /// `seconds` is how long the call took.
+    pub fn finish_return(&mut self, seconds: f64) {
+        // The first forecast knows nothing of the questions that the app asks.
+        if let Some(forecast) = self.forecast.take().filter(|_| self.asked && self.return_seconds > 0.0) {
+            let surprise = seconds / (forecast * self.correction);
+            self.correction = (self.correction * surprise.clamp(0.6, 1.6).sqrt()).clamp(0.25, 4.0);
+        }
         self.return_seconds = self.question_seconds;
     }
 
@@ -140,6 +163,16 @@ impl Meter {
     pub fn lossless_pays_on_flash(&self) -> bool {
         let spare_cores = self.cores.saturating_sub(self.compute_threads) as f64;
         spare_cores * self.read_time.get() > 2.0 * self.restore_time[Format::Lossless as usize].get()
+    }
+
+    /// Whether the planner should weigh the compressed tier at all. With no core to spare, decoding takes
+    /// its time from compute for certain, and an exact codec saves too little reading to bet on a forecast.
+    pub fn compressed_tier_can_pay(&self) -> bool {
+        let (decoding, saved) =
+            (self.restore_time[self.format as usize].get(), 1.0 - self.size[self.format as usize].get());
+        self.format.is_lossy()
+            || self.cores > self.compute_threads
+            || decoding / (self.cores as f64) < saved * self.read_time.get()
     }
 
     /// The planner's costs for stages of these sizes. A short question takes time in proportion to the bytes it reads.

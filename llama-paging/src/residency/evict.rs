@@ -118,6 +118,10 @@ impl Engine {
         let unpaged = largest.filter(|_| resident_after + unpaged_bytes > target);
         let unpaged = unpaged.map(|note| PagerError::NotPageable { bytes: note.bytes, reason: note.reason.clone() });
         let Question { items, costs, .. } = state.question(false, |_| true);
+        let tiers: Vec<_> = items.iter().map(|item| item.now).collect();
+        let forecast = planner::predict(&items, &costs, &tiers);
+        state.meter.forecast = Some(forecast.as_secs_f64()).filter(|&seconds| seconds > 0.0);
+        let predicted_return = forecast.mul_f64(state.meter.correction);
         let regions = state.regions.values().flat_map(|entry| &entry.region.runs);
         let mut files: Vec<_> = regions.map(|run| run.file.clone()).collect();
         drop(state);
@@ -125,12 +129,11 @@ impl Engine {
         files.dedup_by(|a, b| Arc::ptr_eq(a, b));
         files.iter().for_each(|file| file.drop_cache());
         memory::trim_allocator();
-        let tiers: Vec<_> = items.iter().map(|item| item.now).collect();
         let report = EvictReport {
             resident_before,
             resident_after,
             written_bytes,
-            predicted_return: planner::predict(&items, &costs, &tiers),
+            predicted_return,
             shortfall: outcome?.or(unpaged),
             elapsed: start.elapsed(),
         };
@@ -144,7 +147,8 @@ impl Engine {
         state.cancel_restores();
         // A block is held both ways for a moment, which a tight budget has no room for.
         let roomy = state.budget.is_none_or(|budget| state.working_set_bytes() <= budget / 2);
-        let mut compress = roomy && state.config().is_some_and(|config| config.compression);
+        let mut compress =
+            roomy && state.meter.compressed_tier_can_pay() && state.config().is_some_and(|config| config.compression);
         let mut failure = None;
         while state.resident_bytes() > target {
             state.contexts.release_idle_scratch();

@@ -23,6 +23,8 @@ mod report;
 mod room;
 mod save;
 mod sync;
+#[cfg(test)]
+mod tests;
 mod upkeep;
 
 use std::collections::{BTreeMap, VecDeque};

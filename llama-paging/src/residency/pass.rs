@@ -11,6 +11,9 @@ use crate::memory::Fill;
 use crate::restore::thread_time;
 use crate::stats::{Activity, Layer};
 
+/// A pass lets go after about this much, some 20 ms of a CPU's work, so that an eviction waits no longer.
+const MOST_PINNED: u64 = 384 << 20;
+
 /// Units that one step touches.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Need {
@@ -69,6 +72,7 @@ pub(crate) struct Pass {
     id: u64,
     purpose: Purpose,
     pinned: Vec<Need>,
+    pinned_on_host: u64,
     /// Empty blocks that an update was given memory for.
     borrowed: Vec<UnitId>,
     /// When the running steps began, by the clock and by this thread's time on a core.
@@ -98,7 +102,16 @@ impl Engine {
             state.note_stall(Layer::Input, start);
         }
         let (pinned, borrowed) = Default::default();
-        Ok(Pass { engine: self.clone(), id, purpose, pinned, borrowed, running_since: None, compute_seconds: 0.0 })
+        Ok(Pass {
+            engine: self.clone(),
+            id,
+            purpose,
+            pinned,
+            pinned_on_host: 0,
+            borrowed,
+            running_since: None,
+            compute_seconds: 0.0,
+        })
     }
 
     /// Runs `work` while `needs`, which are all of step zero, are met.
@@ -183,6 +196,7 @@ impl Pass {
         state.empty(&std::mem::take(&mut self.borrowed));
         state.offer_as_victims(&self.pinned);
         self.pinned.clear();
+        self.pinned_on_host = 0;
         self.engine.pump(&mut state);
         self.engine.changed.notify_all();
     }
@@ -260,7 +274,9 @@ impl Pass {
     /// Pins a later step's units if that takes no waiting, and the pass need not let go first.
     fn try_pin(&mut self, state: &mut State, needs: &[Need]) -> bool {
         let new_layer = self.pinned.last().is_some_and(|last| state.layer_of(last) != state.layer_of(&needs[0]));
-        let lets_go = state.evicting || (new_layer && matches!(self.purpose, Purpose::Prefill | Purpose::Update));
+        let long_enough =
+            matches!(self.purpose, Purpose::Prefill | Purpose::Update) || self.pinned_on_host > MOST_PINNED;
+        let lets_go = state.evicting || (new_layer && long_enough);
         let ready = !lets_go
             && needs.iter().all(|need| state.is_met(need))
             && (state.budget.is_none() || state.has_room(state.commit_cost(&state.lacking(needs))))
@@ -295,6 +311,10 @@ impl Pass {
                 need.units.ids().for_each(|id| state.drop_copies(id));
             }
             state.note_use(&need);
+            let region = state.region(need.units.region);
+            if !region.memory.is_device() {
+                self.pinned_on_host += region.bytes(need.units.range.clone());
+            }
             self.pinned.push(need);
         }
     }

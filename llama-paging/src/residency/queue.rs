@@ -230,7 +230,13 @@ impl Engine {
         let runs = runs.map(|run| Units { region: run[0].1.region, range: run[0].1.index..run[0].1.index + run.len() });
         state.queue.prefetch = runs.collect();
         state.queue.failure = None;
+        state.meter.forecast = None;
         self.pump(&mut state);
+    }
+
+    pub fn is_crowded(&self) -> bool {
+        let state = self.lock();
+        state.queue.running > 0 && state.meter.compute_threads >= state.meter.cores
     }
 
     pub fn wait_until_restored(self: &Arc<Self>) -> Result<()> {
@@ -287,6 +293,7 @@ impl Engine {
 
     fn work_until_idle(self: Arc<Self>) {
         restore::prefer_fast_cores();
+        restore::wake_promptly();
         let mut workspace = Workspace::default();
         let mut state = self.lock();
         loop {

@@ -53,7 +53,7 @@ pub(crate) fn survey(file: &ModelFile, disturbed: &(dyn Fn() -> bool + Sync)) ->
         let (next, bytes, start) = (AtomicU64::new(0), AtomicU64::new(0), Instant::now());
         let read = |buffer: &mut Buffer| loop {
             let offset = next.fetch_add(REQUEST as u64, Relaxed);
-            if offset >= BYTES_PER_DEPTH || start.elapsed() > TIME_PER_DEPTH {
+            if disturbed() || offset >= BYTES_PER_DEPTH || start.elapsed() > TIME_PER_DEPTH {
                 return Ok(());
             }
             file.read(buffer, trial as u64 * BYTES_PER_DEPTH + offset)?;

@@ -4,8 +4,32 @@ use rustix::time::{ClockId, clock_gettime};
 
 /// Seconds that this thread has spent on a core.
 pub(crate) fn thread_time() -> f64 {
-    let time = clock_gettime(ClockId::ThreadCPUTime);
+    seconds(ClockId::ThreadCPUTime)
+}
+
+/// Seconds that all threads have.
+pub(crate) fn process_time() -> f64 {
+    seconds(ClockId::ProcessCPUTime)
+}
+
+fn seconds(clock: ClockId) -> f64 {
+    let time = clock_gettime(clock);
     time.tv_sec as f64 + time.tv_nsec as f64 * 1e-9
+}
+
+/// Asks for short turns on a core, with which Linux from 6.12 lets a thread whose read has finished
+/// start the next at once. Its share of the core stays the same. Android forbids apps the call.
+pub(crate) fn wake_promptly() {
+    #[cfg(target_os = "linux")]
+    // SAFETY: both calls are on this thread, with a structure of the size that they are told.
+    unsafe {
+        let (mut attributes, size) = (std::mem::zeroed::<libc::sched_attr>(), size_of::<libc::sched_attr>());
+        let known = libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size, 0) == 0;
+        if known && attributes.sched_policy == libc::SCHED_OTHER as u32 {
+            attributes.sched_runtime = 300_000;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
+        }
+    }
 }
 
 /// Keeps this thread off the little cores of a big.LITTLE chip, from which flash is slower.

@@ -12,7 +12,7 @@ mod weights;
 use std::sync::Arc;
 
 pub(crate) use calibrate::{SURVEY_BYTES, SURVEY_STAGING, Survey, seconds_per_byte, survey};
-pub(crate) use cores::{prefer_fast_cores, thread_time};
+pub(crate) use cores::{prefer_fast_cores, process_time, thread_time, wake_promptly};
 pub(crate) use model_file::ModelFile;
 pub(crate) use save::{Recipe, SaveJob};
 pub(crate) use weights::{Repack, Run, fill_weights};

@@ -1,7 +1,12 @@
 //! The pager itself: eviction, overlap, budgets, faults and durable conversations.
 
+mod budget;
 mod conversations;
+mod crashes;
+mod disk;
 mod eviction;
+mod faults;
+mod overlap;
 
 use llama_paging::context::LlamaContext;
 use llama_paging::llama_batch::LlamaBatch;

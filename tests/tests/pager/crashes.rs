@@ -1,0 +1,184 @@
+//! Whenever the process dies or the power fails, the last committed turn resumes whole.
+
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use llama_paging::context::params::LlamaContextParams;
+use llama_paging::{Pager, PagerConfig, PagerError};
+use llama_paging_tests::*;
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+
+use crate::conversations::config;
+use crate::disk::{Disk, Kind};
+use crate::try_decode;
+
+const TURN_TOKENS: usize = 90;
+/// Set in a copy of this program that is to be a chat for a test to interfere with.
+const CHILD: &str = "LLAMA_PAGING_TEST_CHILD";
+
+fn spec() -> Spec {
+    Spec::tiny(Family::Lfm2).with_shape(Shape { layers: 3, ..Shape::TINY })
+}
+
+fn params() -> LlamaContextParams {
+    context_params(4096)
+}
+
+/// Stock's logits for each turn.
+fn reference(turns: u64) -> Vec<Vec<f32>> {
+    let model = load(spec());
+    let mut context = context(&model, params());
+    (0..turns).map(|turn| decode(&mut context, &tokens(turn, TURN_TOKENS))).collect()
+}
+
+/// Resumes, and then decodes, saves and evicts until there are `turns`. Reports each turn once it is saved.
+fn chat(config: PagerConfig, turns: u64, mut committed: impl FnMut(u64, &[f32])) {
+    let pager = Pager::new(config).unwrap();
+    let (model, chats) = (load(spec()), pager.conversations().unwrap());
+    let mut context = context(&model, params());
+    let mut history = match chats.resume(&mut context, 0, "chat") {
+        Err(PagerError::NoSuchConversation(_)) => Vec::new(),
+        resumed => resumed.unwrap().tokens,
+    };
+    for turn in (history.len() / TURN_TOKENS) as u64..turns {
+        let logits = decode(&mut context, &tokens(turn, TURN_TOKENS));
+        history.extend(tokens(turn, TURN_TOKENS));
+        chats.save(&mut context, 0, "chat", &history, &[]).unwrap();
+        committed(turn, &logits);
+        pager.evict_to(0).unwrap();
+    }
+}
+
+/// Checks that `folder` holds `committed` turns or one more, whole, and nothing else. Returns how many.
+fn check(folder: &Path, committed: u64, expected: &[Vec<f32>]) -> u64 {
+    let pager = Pager::new(config(folder)).unwrap();
+    let model = load(spec());
+    let mut context = context(&model, params());
+    let turns = match pager.conversations().unwrap().resume(&mut context, 0, "chat") {
+        Err(PagerError::NoSuchConversation(_)) => 0,
+        resumed => (resumed.unwrap().tokens.len() / TURN_TOKENS) as u64,
+    };
+    assert!(turns == committed || turns == committed + 1, "{turns} turns of {committed}");
+    assert_identical(
+        &expected[turns as usize],
+        &decode(&mut context, &tokens(turns, TURN_TOKENS)),
+        format!("turn {turns}"),
+    );
+    assert_eq!(entries(folder.join("chats")), if turns > 0 { 2 } else { 1 });
+    assert!(open_file_bytes(folder.join("chats")) <= pager.stats().store_bytes + (64 << 10), "space was not reclaimed");
+    turns
+}
+
+#[test]
+fn a_loss_of_power_before_any_write_or_sync_keeps_the_last_turn() {
+    const TURNS: u64 = 4;
+    let (_turn, folder, disk) = (turn(), scratch(), Disk::new());
+    let expected = reference(TURNS + 1);
+    let state = Arc::new(Mutex::new((0, Vec::new(), SmallRng::seed_from_u64(3))));
+    let (in_rule, journal, root) = (state.clone(), disk.clone(), folder.path().to_owned());
+    disk.set_rule(move |operation| {
+        let (committed, crashes, rng) = &mut *in_rule.lock().unwrap();
+        let images = match operation.kind {
+            Kind::Write => 1,
+            Kind::Other => 2,
+            _ => 0,
+        };
+        for _ in 0..images {
+            let image = root.join(crashes.len().to_string());
+            journal.lose_power(&image.join("chats"), rng);
+            crashes.push((image, *committed));
+        }
+        None
+    });
+    chat(config(folder.path()).with_file_system(disk.shared()), TURNS, |turn, _| state.lock().unwrap().0 = turn + 1);
+    disk.heal();
+
+    let crashes = &state.lock().unwrap().1;
+    assert!(crashes.len() > 10 * TURNS as usize);
+    crashes.iter().for_each(|(image, committed)| _ = check(image, *committed, &expected));
+    println!("{} losses of power", crashes.len());
+}
+
+fn start_child(test: &str, folder: &Path) -> Child {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args(["--exact", test, "--nocapture"]).env(CHILD, folder).stdout(Stdio::piped()).spawn().unwrap()
+}
+
+fn signal(child: &Child, signal: i32) {
+    // SAFETY: the process is our child, and has not been waited for.
+    assert_eq!(unsafe { libc::kill(child.id() as i32, signal) }, 0);
+}
+
+#[test]
+fn stopped_anywhere_it_goes_on_and_killed_anywhere_it_resumes() {
+    const TURNS: u64 = 30;
+    let _turn = turn();
+    if let Some(folder) = std::env::var_os(CHILD) {
+        return chat(config(folder.as_ref()), TURNS, |turn, logits| {
+            println!("\ncommitted {turn} {}", logits[0].to_bits())
+        });
+    }
+    let (folder, expected, mut rng) = (scratch(), reference(TURNS + 1), SmallRng::seed_from_u64(4));
+    let (mut turns, mut kills) = (0, 0);
+    while turns < TURNS - 2 {
+        let mut child =
+            start_child("crashes::stopped_anywhere_it_goes_on_and_killed_anywhere_it_resumes", folder.path());
+        let lines = BufReader::new(child.stdout.take().unwrap()).lines().map(Result::unwrap);
+        let mut seen = 0;
+        for line in lines.filter_map(|line| Some(line.strip_prefix("committed ")?.to_owned())) {
+            assert_eq!(line, format!("{turns} {}", expected[turns as usize][0].to_bits()));
+            (turns, seen) = (turns + 1, seen + 1);
+            for &sent in
+                [&[libc::SIGSTOP, libc::SIGCONT][..], &[libc::SIGKILL]].get(seen - 1).copied().unwrap_or_default()
+            {
+                std::thread::sleep(Duration::from_micros(rng.random_range(0..25_000)));
+                signal(&child, sent);
+            }
+        }
+        kills += u32::from(!child.wait().unwrap().success());
+        assert!(seen >= 2, "the chat ended by itself");
+        turns = check(folder.path(), turns, &expected);
+    }
+    assert!(kills >= 3);
+}
+
+#[test]
+fn a_restore_that_is_refused_memory_fails_and_a_retry_succeeds() {
+    let _turn = turn();
+    let Some(folder) = std::env::var_os(CHILD) else {
+        let folder = scratch();
+        let child = start_child("crashes::a_restore_that_is_refused_memory_fails_and_a_retry_succeeds", folder.path());
+        let output = child.wait_with_output().unwrap();
+        return assert!(output.status.success() && String::from_utf8_lossy(&output.stdout).contains("1 passed"));
+    };
+    let spec = Spec::tiny(Family::Llama).with_shape(Shape { ffn: 8192, ..Shape::TINY });
+    let stock = decode(&mut context(&load(spec), context_params(256)), &tokens(0, 8));
+    // Trapped pages do not count as data, so the system refuses to make them writable again.
+    let pager = Pager::new(PagerConfig::new(folder).with_trap(true)).unwrap();
+    let model = load(spec);
+    let mut context = context(&model, context_params(256));
+    decode(&mut context, &tokens(0, 8));
+    context.clear_kv_cache();
+    pager.evict_to(0).unwrap();
+
+    let limit_data = |bytes| {
+        // SAFETY: the structure is valid for the call.
+        assert_eq!(
+            unsafe {
+                libc::setrlimit(libc::RLIMIT_DATA, &libc::rlimit { rlim_cur: bytes, rlim_max: libc::RLIM_INFINITY })
+            },
+            0
+        );
+    };
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let data_kib: u64 = status.split("VmData:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap();
+    limit_data((data_kib << 10) + (15 << 20));
+    let refused = try_decode(&pager, &mut context, &tokens(0, 8));
+    limit_data(libc::RLIM_INFINITY);
+    assert!(matches!(refused, Err(PagerError::OutOfMemory { .. })), "{:?}", refused.err());
+    assert_identical(&stock, &decode(&mut context, &tokens(0, 8)), "the retry");
+}
