@@ -7,7 +7,7 @@ use std::sync::{Arc, PoisonError};
 use std::time::Instant;
 
 use super::sync::thread;
-use super::{Engine, Kind, Origin, Residence, State, UnitId, Units};
+use super::{Blob, Engine, Kind, Origin, Residence, State, UnitId, Units};
 use crate::error::{PagerError, Result, catch_panic};
 use crate::memory::Fill;
 use crate::restore::{self, Job, Workspace, thread_time};
@@ -45,6 +45,9 @@ pub(super) struct Queue {
     decoding: usize,
     /// The first failure since the last prefetch began.
     failure: Option<PagerError>,
+    /// Blobs that a device has been given, still counted, and freed once no pass is running.
+    /// Unmapping memory stops a driver's uploads.
+    spent: Vec<Arc<Blob>>,
 }
 
 impl Queue {
@@ -77,9 +80,17 @@ impl State {
     /// Takes back the memory of all restores that have not begun, but for those that a call waits for.
     pub(super) fn cancel_restores(&mut self) {
         self.queue.prefetch.clear();
+        self.take_spent(usize::MAX);
         self.drop_all_claims();
         let queued = self.units().filter(|(_, _, unit)| unit.residence == Residence::Queued && unit.pins == 0);
         self.release(&queued.map(|(id, ..)| id).collect::<Vec<_>>());
+    }
+
+    /// Takes up to `count` spent blobs off the books.
+    pub(super) fn take_spent(&mut self, count: usize) -> Vec<Arc<Blob>> {
+        let spent = self.queue.spent.split_off(self.queue.spent.len().saturating_sub(count));
+        self.blob_bytes -= spent.iter().map(|blob| blob.bytes.footprint()).sum::<u64>();
+        spent
     }
 
     /// Commits and queues what is absent of `units`, and returns its size. `None` if there is no room.
@@ -188,6 +199,8 @@ impl State {
         self.queue.running -= 1;
         match outcome {
             Ok(checksums) => {
+                let (memory, offset) = (&job.region.memory, job.region.parts[job.first].extent.offset);
+                let may_linger = self.budget.is_none() && !self.evicting && memory.host_address(offset).is_none();
                 self[units].iter_mut().zip(checksums).for_each(|(unit, checksum)| unit.checksum = Some(checksum));
                 for (id, origin) in units.ids().zip(&job.origins) {
                     self[id].residence = Residence::Resident;
@@ -195,7 +208,10 @@ impl State {
                     self[id].degraded |= lossy;
                     // A lossy copy cannot be made again, so it stays until flash has it.
                     if !lossy || self[id].slot.is_some() {
+                        let spent = self[id].blob.clone().filter(|_| may_linger);
                         self.set_blob(id, None);
+                        self.blob_bytes += spent.as_ref().map_or(0, |blob| blob.bytes.footprint());
+                        self.queue.spent.extend(spent);
                     }
                 }
             }
@@ -302,6 +318,11 @@ impl Engine {
                 let _ = self.wake_worker(&mut state);
                 drop(state);
                 self.run(&units, lane, job, &mut workspace, frugal);
+                state = self.lock();
+            } else if state.passes.is_empty() && state.queue.running == 0 && !state.queue.spent.is_empty() {
+                let spent = state.take_spent(8);
+                drop(state);
+                drop(spent);
                 state = self.lock();
             } else if state.passes.is_empty() && state.queue.running == 0 && workspace.is_empty() {
                 break;

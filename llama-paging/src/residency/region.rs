@@ -138,8 +138,10 @@ impl Region {
             (Some(start), Some(block)) => block.position == start.position + (next - first),
             _ => self.parts[next - 1].extent.offset + self.parts[next - 1].extent.len == part.extent.offset,
         };
+        // A device's pages are not faulted in, and each of its transfers has a fixed cost.
+        let reach = if self.memory.is_device() { 4 * FRAME } else { FRAME };
         let near = match part.extent.strips {
-            1 => part.extent.offset / FRAME == start.extent.offset / FRAME,
+            1 => part.extent.offset / reach == start.extent.offset / reach,
             _ => (next + 1 - first) * part.extent.bytes() <= FRAME,
         };
         follows && near && part.layer == start.layer

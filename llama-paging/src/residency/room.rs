@@ -198,6 +198,7 @@ impl Engine {
             state.evict_spare(cost);
             if !state.has_room(cost) {
                 state.contexts.release_idle_scratch();
+                state.take_spent(usize::MAX);
             }
             if state.has_room(cost) {
                 break;
