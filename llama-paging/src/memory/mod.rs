@@ -5,7 +5,7 @@ mod host;
 mod pages;
 mod scratch;
 
-use std::ops::{DerefMut, Range};
+use std::ops::Range;
 use std::sync::{Arc, PoisonError, RwLock};
 
 use llama_cpp_sys_2::{ggml_backend_buffer_t, ggml_backend_buffer_type_t};
@@ -83,9 +83,6 @@ pub(crate) enum Fill {
     Restore,
 }
 
-/// Memory that transfers pass through. It starts on a 4 KiB boundary.
-pub(crate) type Staging = Box<dyn DerefMut<Target = [u8]> + Send>;
-
 /// The memory behind one ggml buffer. Offsets count from the buffer's base.
 ///
 /// Nothing is committed at first, and a KV block that was never committed reads as zeros. The pager
@@ -120,12 +117,6 @@ pub(crate) trait Memory: Send + Sync {
 
     /// Overwrites any part of committed extents, within one span.
     fn write(&self, extent: Extent, data: &[u8]) -> Result<()>;
-
-    /// At least `len` bytes that [`Memory::write`] takes faster than ordinary memory, if there are
-    /// such. Each restore thread keeps one while it works.
-    fn staging(&self, _len: usize) -> Option<Staging> {
-        None
-    }
 
     /// Decodes whole blocks where they live. Returns `false` to leave that to the CPU.
     fn write_encoded(&self, _blocks: &[(Extent, &[u8])], _format: Format, _shape: BlockShape) -> Result<bool> {

@@ -26,6 +26,7 @@ mod sync;
 #[cfg(test)]
 mod tests;
 mod upkeep;
+mod workers;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::{Index, IndexMut};

@@ -330,7 +330,7 @@ impl Drop for Pass {
         if self.purpose == Purpose::Question {
             state.meter.note_question(self.compute_seconds);
         }
-        if state.queue.has_workers() {
+        if state.queue.workers > 0 {
             self.engine.work.notify_all();
         }
     }

@@ -1,17 +1,13 @@
-//! What is restored next, and the threads that restore it.
-//!
-//! Threads start when there is work and end when there is none, so an idle pager has none.
+//! What is restored next.
 
+use std::cmp::Reverse;
 use std::collections::VecDeque;
-use std::sync::{Arc, PoisonError};
-use std::time::Instant;
+use std::sync::Arc;
 
-use super::sync::thread;
-use super::{Blob, Engine, Kind, Origin, Residence, State, UnitId, Units};
-use crate::error::{PagerError, Result, catch_panic};
+use super::{Blob, Engine, Kind, Residence, State, UnitId, Units};
+use crate::error::{PagerError, Result};
 use crate::memory::Fill;
-use crate::restore::{self, Job, Workspace, thread_time};
-use crate::stats::Activity;
+use crate::restore::Job;
 
 /// How much one call admits. A device takes a while to allocate, and does so under the lock.
 const ADMISSION_STEP: u64 = 64 << 20;
@@ -27,7 +23,7 @@ pub(super) enum Priority {
 
 /// Flash and the compressed tier are restored side by side.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Lane {
+pub(super) enum Lane {
     Flash,
     Compressed,
 }
@@ -38,22 +34,16 @@ pub(super) struct Queue {
     pub prefetch: VecDeque<Units>,
     /// By priority and lane. A unit may be listed more than once, or be no longer queued.
     admitted: [[VecDeque<UnitId>; 2]; 3],
-    workers: usize,
-    waiting: usize,
-    running: usize,
-    reading: usize,
-    decoding: usize,
+    pub workers: usize,
+    pub waiting: usize,
+    pub running: usize,
+    pub reading: usize,
+    pub decoding: usize,
     /// The first failure since the last prefetch began.
     failure: Option<PagerError>,
     /// Blobs that a device has been given, still counted, and freed once no pass is running.
     /// Unmapping memory stops a driver's uploads.
-    spent: Vec<Arc<Blob>>,
-}
-
-impl Queue {
-    pub fn has_workers(&self) -> bool {
-        self.workers > 0
-    }
+    pub spent: Vec<Arc<Blob>>,
 }
 
 impl State {
@@ -140,7 +130,7 @@ impl State {
     }
 
     /// The next job that may start now.
-    fn next_job(&mut self) -> Option<(Units, Lane)> {
+    pub(super) fn next_job(&mut self) -> Option<(Units, Lane)> {
         for priority in 0..self.queue.admitted.len() {
             for lane in [Lane::Flash, Lane::Compressed] {
                 let listed = |state: &Self| state.queue.admitted[priority][lane as usize].front().copied();
@@ -175,26 +165,25 @@ impl State {
         fits(end).then(|| region.units(first.index..end))
     }
 
-    fn start_job(&mut self, units: &Units, lane: Lane) -> Job {
+    pub(super) fn start_job(&mut self, units: &Units, lane: Lane) -> Job {
         let region = self.region(units.region).clone();
         self[units].iter_mut().for_each(|unit| unit.residence = Residence::Loading);
         self.staging_bytes += region.staging(units.range.clone());
         self.queue.running += 1;
-        match lane {
-            Lane::Flash if self.queue.reading == 0 => self.meter.reads_began(),
-            _ => {}
+        if lane == Lane::Flash && self.queue.reading == 0 {
+            self.meter.reads_began();
         }
         *if lane == Lane::Flash { &mut self.queue.reading } else { &mut self.queue.decoding } += 1;
         let origins = self[units].iter().map(|unit| unit.origin().expect("an absent unit has a copy"));
         Job { first: units.range.start, origins: origins.collect(), region }
     }
 
-    fn finish_reading(&mut self, bytes: u64) {
+    pub(super) fn finish_reading(&mut self, bytes: u64) {
         self.queue.reading -= 1;
         self.meter.note_read(bytes, self.queue.reading == 0);
     }
 
-    fn finish_job(&mut self, units: &Units, job: &Job, outcome: Result<Vec<u64>>) {
+    pub(super) fn finish_job(&mut self, units: &Units, job: &Job, outcome: Result<Vec<u64>>) {
         self.staging_bytes -= job.region.staging(units.range.clone());
         self.queue.running -= 1;
         match outcome {
@@ -232,11 +221,8 @@ impl Engine {
         let mut state = self.lock();
         let wanted =
             state.units().filter(|(_, part, unit)| unit.residence == Residence::Absent && part.kind != Kind::Lookup);
-        let mut wanted: Vec<_> = wanted
-            .map(|(id, part, unit)| {
-                ((part.is_sparse(), (unit.heat as u64).wrapping_neg().wrapping_sub(1), part.layer), id)
-            })
-            .collect();
+        let mut wanted: Vec<_> =
+            wanted.map(|(id, part, unit)| ((part.is_sparse(), Reverse(unit.heat as u64), part.layer), id)).collect();
         wanted.sort_unstable();
         let runs = wanted.chunk_by(|(key, id), (next_key, next)| {
             let (part, next_part) = (state.part(*id), state.part(*next));
@@ -287,88 +273,5 @@ impl Engine {
                 false
             }
         }
-    }
-
-    /// Puts one more thread to work if there is a job for it. That thread does the same in turn.
-    pub(super) fn wake_worker(self: &Arc<Self>, state: &mut State) -> Result<()> {
-        if state.next_job().is_none() {
-            return Ok(());
-        }
-        if state.queue.waiting > 0 {
-            self.work.notify_one();
-        } else if state.queue.workers < state.meter.depth + state.meter.cores {
-            let engine = self.clone();
-            match thread::Builder::new().name("paging-restore".into()).spawn(move || engine.work_until_idle()) {
-                Ok(_) => state.queue.workers += 1,
-                Err(_) if state.queue.workers > 0 => {}
-                Err(error) => return Err(PagerError::OutOfMemory { bytes: 0, cause: format!("no thread: {error}") }),
-            }
-        }
-        Ok(())
-    }
-
-    fn work_until_idle(self: Arc<Self>) {
-        restore::prefer_fast_cores();
-        restore::wake_promptly();
-        let mut workspace = Workspace::default();
-        let mut state = self.lock();
-        loop {
-            if let Some((units, lane)) = state.next_job() {
-                let (job, frugal) = (state.start_job(&units, lane), state.budget.is_some());
-                let _ = self.wake_worker(&mut state);
-                drop(state);
-                self.run(&units, lane, job, &mut workspace, frugal);
-                state = self.lock();
-            } else if state.passes.is_empty() && state.queue.running == 0 && !state.queue.spent.is_empty() {
-                let spent = state.take_spent(8);
-                drop(state);
-                drop(spent);
-                state = self.lock();
-            } else if state.passes.is_empty() && state.queue.running == 0 && workspace.is_empty() {
-                break;
-            } else if state.queue.running == 0 && !workspace.is_empty() {
-                workspace = Workspace::default();
-            } else {
-                state.queue.waiting += 1;
-                state = self.work.wait(state).unwrap_or_else(PoisonError::into_inner);
-                state.queue.waiting -= 1;
-            }
-        }
-        state.queue.workers -= 1;
-        self.work.notify_all();
-        self.changed.notify_all();
-    }
-
-    /// With `frugal`, staging memory is not kept for the next job.
-    fn run(self: &Arc<Self>, units: &Units, lane: Lane, job: Job, workspace: &mut Workspace, frugal: bool) {
-        let (start, start_on_core) = (Instant::now(), thread_time());
-        let (layer, bytes) = (job.region.parts[job.first].layer, job.region.bytes(units.range.clone()));
-        let mut read_until = None;
-        // The next read starts while this job checks and decodes.
-        let mut on_read = |bytes| {
-            let mut state = self.lock();
-            state.finish_reading(bytes);
-            state.timeline.record(Activity::Read, layer, start..*read_until.insert(Instant::now()), bytes);
-            let _ = self.wake_worker(&mut state);
-        };
-        let outcome = catch_panic(|| job.run(workspace, &mut on_read));
-        if frugal {
-            *workspace = Workspace::default();
-        }
-
-        let on_core = thread_time() - start_on_core;
-        let mut state = self.lock();
-        match lane {
-            Lane::Flash if read_until.is_none() => state.finish_reading(0),
-            Lane::Flash => {}
-            Lane::Compressed => state.queue.decoding -= 1,
-        }
-        state.meter.note_restore(job.origins.first().map(Origin::format), bytes, on_core);
-        state.timeline.record(Activity::Decode, layer, read_until.unwrap_or(start)..Instant::now(), bytes);
-        state.finish_job(units, &job, outcome);
-        // Whoever waits to free the region must hold the last reference to its memory.
-        drop(job);
-        self.pump(&mut state);
-        self.changed.notify_all();
     }
 }

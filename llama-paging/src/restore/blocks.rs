@@ -33,7 +33,7 @@ pub(super) fn restore(job: &Job, workspace: &mut Workspace, on_read: &mut dyn Fn
         let staged = slots.iter().zip(&places).filter(|(_, place)| place.2.is_none());
         let mut room = match staged.map(|(slot, _)| slot.address.padded_len()).sum() {
             0 => &mut [],
-            len => workspace.read.get(memory, len)?,
+            len => workspace.read.get(len)?,
         };
         let mut outs: Vec<&mut [u8]> = (slots.iter().zip(&places))
             .map(|(slot, place)| match place.2 {
@@ -76,7 +76,7 @@ fn place(memory: &dyn Memory, &Held { part, origin, bytes }: &Held<'_>, room: &m
         // SAFETY: the extent is committed, and nothing else touches it until this job ends.
         Some(out) => decode(unsafe { &mut *out }),
         None => {
-            let out = room.get(memory, extent.bytes())?;
+            let out = room.get(extent.bytes())?;
             decode(out)?;
             memory.write(extent, out)
         }

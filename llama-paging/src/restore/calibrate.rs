@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::{ModelFile, thread_time};
 use crate::codec::{self, BLOCK_TOKENS, BlockShape, Format, Role};
-use crate::error::{PagerError, Result};
+use crate::error::{PagerError, Result, catch_panic};
 use crate::memory::{Buffer, FRAME};
 use crate::store::checksum;
 
@@ -59,7 +59,7 @@ pub(crate) fn survey(file: &ModelFile, disturbed: &(dyn Fn() -> bool + Sync)) ->
             file.read(buffer, trial as u64 * BYTES_PER_DEPTH + offset)?;
             bytes.fetch_add(REQUEST as u64, Relaxed);
         };
-        crate::error::catch_panic(|| {
+        catch_panic(|| {
             std::thread::scope(|scope| {
                 let readers: Vec<_> = buffers.iter_mut().map(|buffer| scope.spawn(|| read(buffer))).collect();
                 readers.into_iter().try_for_each(|reader| {

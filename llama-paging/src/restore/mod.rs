@@ -20,7 +20,7 @@ pub(crate) use weights::{Repack, Run, fill_weights};
 use crate::codec::Format;
 use crate::error::Result;
 use crate::fs::ALIGNMENT;
-use crate::memory::{Buffer, Extent, Memory, Staging};
+use crate::memory::{Buffer, Extent, Memory};
 use crate::residency::{Origin, Part, Region};
 
 /// Restores consecutive units that all come from the model file, all from the store, or all from RAM.
@@ -70,18 +70,13 @@ impl Workspace {
 }
 
 #[derive(Default)]
-struct Room(Option<Staging>);
+struct Room(Option<Buffer>);
 
 impl Room {
-    /// `len` aligned bytes, of the kind that `memory` takes fastest.
-    fn get(&mut self, memory: &dyn Memory, len: usize) -> Result<&mut [u8]> {
-        let staging = match self.0.take().filter(|staging| staging.len() >= len) {
-            Some(staging) => staging,
-            None => {
-                memory.staging(len).map_or_else(|| Buffer::new(len).map(|buffer| Box::new(buffer) as Staging), Ok)?
-            }
-        };
-        Ok(&mut self.0.insert(staging)[..len])
+    /// `len` aligned bytes.
+    fn get(&mut self, len: usize) -> Result<&mut [u8]> {
+        let buffer = self.0.take().filter(|buffer| buffer.len() >= len).map_or_else(|| Buffer::new(len), Ok)?;
+        Ok(&mut self.0.insert(buffer)[..len])
     }
 }
 

@@ -28,7 +28,7 @@ pub(crate) struct SaveJob {
     pub after: Option<Arc<Slot>>,
 }
 
-enum Copy<'a> {
+enum Image<'a> {
     /// The unit's own memory, aligned.
     InPlace(&'a [u8]),
     Made(Arc<Blob>),
@@ -38,7 +38,7 @@ impl SaveJob {
     pub fn run(&self) -> Result<Vec<Origin>> {
         let parts = &self.region.parts[self.first..];
         let copies = parts.iter().zip(&self.recipes).map(|(part, recipe)| match recipe {
-            Recipe::Reuse(Origin::Blob(blob)) => Ok(Copy::Made(blob.clone())),
+            Recipe::Reuse(Origin::Blob(blob)) => Ok(Image::Made(blob.clone())),
             Recipe::Reuse(Origin::Slot(slot)) => Ok(made(slot.address.format, slot.read()?)),
             Recipe::Reuse(Origin::ModelFile(_)) => Err(PagerError::Internal("weights need no copy".into())),
             &Recipe::Encode { lossy, exact } => encode(&*self.region.memory, part, lossy, exact),
@@ -47,14 +47,14 @@ impl SaveJob {
 
         let Some(store) = &self.store else {
             let keep = |copy| match copy {
-                Copy::InPlace(bytes) => Ok(Arc::new(Blob { format: Format::Raw, bytes: Buffer::copy_of(bytes)? })),
-                Copy::Made(blob) => Ok(blob),
+                Image::InPlace(bytes) => Ok(Arc::new(Blob { format: Format::Raw, bytes: Buffer::copy_of(bytes)? })),
+                Image::Made(blob) => Ok(blob),
             };
             return copies.into_iter().map(|copy| keep(copy).map(Origin::Blob)).collect();
         };
         let blocks = copies.iter().map(|copy| match copy {
-            Copy::InPlace(bytes) => Block { padded: bytes, len: bytes.len(), format: Format::Raw },
-            Copy::Made(blob) => Block { padded: blob.bytes.padded(), len: blob.bytes.len(), format: blob.format },
+            Image::InPlace(bytes) => Block { padded: bytes, len: bytes.len(), format: Format::Raw },
+            Image::Made(blob) => Block { padded: blob.bytes.padded(), len: blob.bytes.len(), format: blob.format },
         });
         store.reclaim();
         let slots = store.write(&blocks.collect::<Vec<_>>(), self.after.as_deref())?;
@@ -62,11 +62,11 @@ impl SaveJob {
     }
 }
 
-fn made(format: Format, bytes: Buffer) -> Copy<'static> {
-    Copy::Made(Arc::new(Blob { format, bytes }))
+fn made(format: Format, bytes: Buffer) -> Image<'static> {
+    Image::Made(Arc::new(Blob { format, bytes }))
 }
 
-fn encode<'a>(memory: &'a dyn Memory, part: &Part, lossy: Option<Format>, exact: Format) -> Result<Copy<'a>> {
+fn encode<'a>(memory: &'a dyn Memory, part: &Part, lossy: Option<Format>, exact: Format) -> Result<Image<'a>> {
     let (extent, shape) = (part.extent, part.kv().map(|block| block.shape));
     if let (Some(format), Some(shape)) = (lossy, shape)
         && let Some(encoded) = memory.read_encoded(extent, format, shape)?
@@ -82,7 +82,7 @@ fn encode<'a>(memory: &'a dyn Memory, part: &Part, lossy: Option<Format>, exact:
         Some(bytes) => {
             // SAFETY: the extent is resident, and is neither written nor released until this job ends.
             let raw = unsafe { &*bytes };
-            smaller(raw).unwrap_or(Ok(Copy::InPlace(raw)))
+            smaller(raw).unwrap_or(Ok(Image::InPlace(raw)))
         }
         None => {
             let mut raw = Buffer::new(extent.bytes())?;

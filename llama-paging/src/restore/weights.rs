@@ -79,7 +79,7 @@ pub(crate) fn fill_weights(
     let image = match in_place {
         // SAFETY: the extent is committed, and nothing else touches it until this job ends.
         Some(bytes) => unsafe { &mut *bytes },
-        None => &mut workspace.made.get(memory, range.len() + ALIGNMENT)?[range.start % ALIGNMENT..][..range.len()],
+        None => &mut workspace.made.get(range.len() + ALIGNMENT)?[range.start % ALIGNMENT..][..range.len()],
     };
 
     let runs = &runs[runs.partition_point(|run| run.range.end <= range.start)..];
@@ -98,7 +98,7 @@ pub(crate) fn fill_weights(
     let padded = |run: &Run, piece: &Range<usize>| run.source_of(piece).len().next_multiple_of(ALIGNMENT) + ALIGNMENT;
     let mut sources = Vec::new();
     if !staged.is_empty() {
-        let mut room = workspace.read.get(memory, staged.iter().map(|(run, piece)| padded(run, piece)).sum())?;
+        let mut room = workspace.read.get(staged.iter().map(|(run, piece)| padded(run, piece)).sum())?;
         for (run, piece) in &staged {
             let (pages, source) = (room.split_off_mut(..padded(run, piece)).unwrap_or_default(), run.source_of(piece));
             sources.push(run.file.read_padded(pages, run.file_offset_of(source.start), source.len())?);

@@ -93,12 +93,14 @@ fn only_picked_experts_and_looked_up_rows_are_read() {
     assert_identical(&stock, &decode(&mut context(&model, context_params(256)), &tokens(0, 1)), "one token");
 
     let map = pager.memory_map();
+    // Three F16 matrices. The picked experts together are as wide as a dense layer.
+    let expert_bytes = 3 * 2 * shape.width * shape.ffn / shape.experts_used;
     assert!(pager.stats().bytes_read - before <= map.iter().map(|layer| layer.weights_resident).sum());
     for layer in map {
         let missing = (layer.weights_total - layer.weights_resident) as usize;
         match layer.layer {
             Layer::Input => assert!((1..=32 << 10).contains(&layer.weights_resident)),
-            Layer::Block(_) => assert_eq!(missing / (3 * shape.width * shape.ffn * 2), 14),
+            Layer::Block(_) => assert_eq!(missing / expert_bytes, 14),
             Layer::Output => assert_eq!(missing, 0),
         }
     }

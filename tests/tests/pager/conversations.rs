@@ -1,10 +1,11 @@
 //! Saved conversations resume to the very logits that they would have gone on to give.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 
 use llama_paging::context::params::{KvCacheType, LlamaContextParams};
+use llama_paging::token::LlamaToken;
 use llama_paging::{Pager, PagerConfig, PagerError, Tier};
 use llama_paging_tests::*;
 
@@ -170,7 +171,7 @@ fn damaged_files_give_errors_and_a_repaired_one_has_lost_nothing() {
     let expected = save(&folder, llama(), context_params(512), "chat", 300);
     let damages: [fn(&mut Vec<u8>); 3] = [
         Vec::clear,
-        |bytes| bytes.truncate(bytes.len() / 2),
+        |bytes| bytes.truncate(3000),
         |bytes| bytes.iter_mut().skip(2000).step_by(4096).for_each(|byte| *byte ^= 4),
     ];
     for (file, damage) in
@@ -244,4 +245,33 @@ fn a_save_past_the_quota_fails_and_keeps_the_last() {
     assert!(pager.stats().store_bytes <= quota);
     chats.resume(&mut context, 0, "chat").unwrap();
     assert_identical(&expected, &decode(&mut context, &tokens(1, 8)), "the last save");
+}
+
+/// The fixture holds `blocks` in pieces named by their offsets, since git keeps no holes. It is
+/// tied to its model, so the generator has to go on giving these weights for this `Spec`.
+#[test]
+fn a_folder_of_format_1_resumes() {
+    let (_turn, folder) = (turn(), scratch());
+    let spec = llama().with_shape(Shape { layers: 2, kv_heads: 1, head_size: 32, heads: 8, ..Shape::TINY });
+    let history: Vec<_> = (0..300).map(|index| LlamaToken(index * 7 % 256)).collect();
+    let (fixture, chats) =
+        (Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/store-v1"), folder.path().join("chats"));
+    fs::create_dir(&chats).unwrap();
+    fs::copy(fixture.join("chat.conversation"), chats.join("chat.conversation")).unwrap();
+    let blocks = fs::File::create(chats.join("blocks")).unwrap();
+    for piece in fs::read_dir(&fixture).unwrap().map(Result::unwrap) {
+        if let Some(offset) = piece.file_name().to_str().unwrap().strip_prefix("blocks-at-") {
+            blocks.write_all_at(&fs::read(piece.path()).unwrap(), offset.parse().unwrap()).unwrap();
+        }
+    }
+
+    let pager = pager(&folder);
+    let model = load(spec);
+    let [mut resumed, mut prefilled] = [(); 2].map(|()| context(&model, context_params(512)));
+    let conversation = pager.conversations().unwrap().resume(&mut resumed, 0, "chat").unwrap();
+    assert_eq!((&conversation.tokens, &conversation.metadata[..]), (&history, &b"notes"[..]));
+    decode(&mut prefilled, &history);
+    // Another CPU rounds differently from the one that made the fixture.
+    let difference = max_difference(&decode(&mut prefilled, &history[..8]), &decode(&mut resumed, &history[..8]));
+    assert!(difference < 0.05, "{difference}");
 }
