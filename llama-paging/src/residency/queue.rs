@@ -39,7 +39,7 @@ pub(super) struct Queue {
     pub running: usize,
     pub reading: usize,
     pub decoding: usize,
-    /// The first failure since the last prefetch began.
+    /// The first failure since the last eviction or prefetch began.
     failure: Option<PagerError>,
     /// Blobs that a device has been given, still counted, and freed once no pass is running.
     /// Unmapping memory stops a driver's uploads.
@@ -70,6 +70,7 @@ impl State {
     /// Takes back the memory of all restores that have not begun, but for those that a call waits for.
     pub(super) fn cancel_restores(&mut self) {
         self.queue.prefetch.clear();
+        self.queue.failure = None;
         self.take_spent(usize::MAX);
         self.drop_all_claims();
         let queued = self.units().filter(|(_, _, unit)| unit.residence == Residence::Queued && unit.pins == 0);
@@ -205,7 +206,10 @@ impl State {
                 }
             }
             Err(error) => {
-                tracing::warn!(%error, "a restore failed");
+                // One bad file fails every job that reads it.
+                if self.queue.failure.is_none() {
+                    tracing::warn!(%error, "a restore failed");
+                }
                 self.release(&units.ids().collect::<Vec<_>>());
                 self[units].iter_mut().for_each(|unit| unit.failure = Some(Box::new(error.clone())));
                 self.queue.failure.get_or_insert(error);
