@@ -4,7 +4,7 @@ mod budget;
 mod present;
 mod survival;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use llama_paging_models::Spec;
 use serde::Serialize;
@@ -79,6 +79,11 @@ fn mixture(common: &Common, progress: &Progress) -> Result<Option<Workload>> {
 /// A worker in `cgroup`. The model is made cold first, so that its pages are charged there.
 fn start_in(cgroup: &Cgroup, setup: &Setup) -> Result<Worker> {
     files::make_cold(&setup.model)?;
+    ensure!(
+        files::cached_bytes(&setup.model)? <= setup.model.metadata()?.len() / 100,
+        "{} stays in the page cache, outside the cgroup: it is on a tmpfs, or another process is using it",
+        setup.model.display()
+    );
     let mut worker = Worker::spawn(None)?;
     cgroup.add(worker.pid())?;
     worker.open(setup)?;
