@@ -21,7 +21,11 @@ enum Command {
     /// KL divergence, top-1 agreement and recall with the lossy codecs, beside llama.cpp's quantised caches
     Quality(subject::Args),
     /// Time of the block attention kernel, beside ggml's
-    Attention,
+    Attention {
+        /// Where the generated model is kept
+        #[arg(long, default_value = "target/measure")]
+        cache: std::path::PathBuf,
+    },
 }
 
 fn main() -> anyhow::Result<()> {
@@ -29,7 +33,7 @@ fn main() -> anyhow::Result<()> {
         Command::Codecs(args) => codecs::run(&subject::Subject::load(args)?),
         Command::Planner => planner::run(),
         Command::Quality(args) => quality::run(&subject::Subject::load(args)?),
-        Command::Attention => attention::run(),
+        Command::Attention { cache } => attention::run(&cache),
     }
 }
 

@@ -126,16 +126,19 @@ impl Subject {
     }
 
     fn empty_context(&self, kind: KvCacheType) -> Result<LlamaContext<'_>> {
-        let threads = std::thread::available_parallelism()?.get().try_into()?;
-        let params = LlamaContextParams::default()
-            .with_n_ctx(NonZeroU32::new((self.prompt.len() + CONTINUATION).try_into()?))
+        let params = context_params(self.prompt.len() + CONTINUATION)?
             .with_flash_attention_policy(llama_cpp_sys_2::LLAMA_FLASH_ATTN_TYPE_ENABLED)
             .with_type_k(kind)
-            .with_type_v(kind)
-            .with_n_threads(threads)
-            .with_n_threads_batch(threads);
+            .with_type_v(kind);
         Ok(self.model.new_context(&self.backend, params)?)
     }
+}
+
+/// A context of `cells` that uses every core.
+pub fn context_params(cells: usize) -> Result<LlamaContextParams> {
+    let threads = std::thread::available_parallelism()?.get().try_into()?;
+    let params = LlamaContextParams::default().with_n_ctx(NonZeroU32::new(cells.try_into()?));
+    Ok(params.with_n_threads(threads).with_n_threads_batch(threads))
 }
 
 /// Appends `tokens`, and returns the logits after each of those at `outputs`.
