@@ -67,8 +67,16 @@ pub(crate) fn traffic(pid: u32) -> Option<Traffic> {
     Some(Traffic { read: field(&io, "read_bytes")?, written: field(&io, "write_bytes")? })
 }
 
+fn meminfo(key: &str) -> u64 {
+    fs::read_to_string("/proc/meminfo").ok().and_then(|info| field(&info, key)).unwrap_or(0) << 10
+}
+
+pub(crate) fn available_bytes() -> u64 {
+    meminfo("MemAvailable")
+}
+
 pub(crate) fn free_swap_bytes() -> u64 {
-    fs::read_to_string("/proc/meminfo").ok().and_then(|info| field(&info, "SwapFree")).unwrap_or(0) << 10
+    meminfo("SwapFree")
 }
 
 /// The RAM that all zram devices take.

@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use super::plan::Plan;
-use super::results::{Evict, Paged, Phase, Prefetch, Results, Row, Speed, Timeline, Turn, kept_bytes, label};
+use super::plan::{Job, Plan, Sweep};
+use super::results::{Evict, Paged, Phase, Prefetch, Results, Row, Speed, Timeline, Turn, kept_bytes};
 use crate::args::{Attention, Codec, Device, Method};
 use crate::os::read_rate::ReadRate;
 use crate::os::{self, files, memory};
@@ -110,44 +110,59 @@ impl<'a> Bench<'a> {
         Ok(())
     }
 
-    /// Every point of one configuration of the pager. Rounds go over all points, so that drift
-    /// falls on them alike.
-    pub fn sweep(&mut self, method: Method, attention: Attention, codec: Codec) -> Result<()> {
-        if method == Method::Ours && self.results.read_rate.is_none() {
+    /// Whether the workers of so many sweeps fit in memory together, with room to spare.
+    pub fn has_room_for(&self, sweeps: usize) -> Result<bool> {
+        let state = self.workload.state(self.plan.attention, self.progress)?;
+        let each = self.workload.model_bytes()? + state.metadata()?.len();
+        Ok(self.plan.device == Device::Cpu && memory::available_bytes() > each * (sweeps as u64 + 1))
+    }
+
+    /// Every point of some configurations of the pager, each in its own process. They take turns,
+    /// and each round goes over all points, so that drift falls on all alike.
+    pub fn sweep(&mut self, sweeps: &[Sweep]) -> Result<()> {
+        if sweeps.iter().any(|sweep| sweep.method == Method::Ours) && self.results.read_rate.is_none() {
             self.results.read_rate = Some(ReadRate::measure(&self.workload.model)?);
         }
+        let points = if sweeps[0].method == Method::Defaults { &[0][..] } else { &self.plan.points };
+        let mut runs = Vec::new();
+        for &sweep in sweeps {
+            let (worker, resident) = self.begin_sweep(sweep)?;
+            runs.push((sweep, worker, resident, points.iter().map(|_| Vec::new()).collect::<Vec<_>>()));
+        }
+        let total = self.results.weights_and_kv_bytes.unwrap_or_default();
+        for round in 1..=self.plan.repeats {
+            for (index, &percent) in points.iter().enumerate() {
+                for (sweep, worker, _, samples) in &mut runs {
+                    samples[index].push(self.evict_and_ask(worker, kept_bytes(total, percent))?);
+                    if sweep.method == Method::Ours && round == self.plan.repeats && self.results.timeline.is_none() {
+                        let (label, spans) = (Job::Sweep(*sweep).to_string(), worker.call(&Request::Timeline)?);
+                        self.results.timeline = Some(Timeline { label, kept_percent: percent, spans });
+                    }
+                }
+            }
+        }
+        for (Sweep { method, attention, codec }, _, resident, samples) in runs {
+            for (&percent, samples) in points.iter().zip(&samples).chain([(&100, &resident)]) {
+                self.record(method, attention, codec, percent, samples);
+            }
+        }
+        Ok(())
+    }
+
+    /// Starts a sweep's worker and samples it before any eviction, since a lossy codec changes the cache.
+    fn begin_sweep(&mut self, Sweep { method, attention, codec }: Sweep) -> Result<(Worker, Vec<Sample>)> {
         let no_overlap = matches!(method, Method::Partial | Method::Serial);
         let paging = Paging { codec, no_overlap, no_compressed_tier: method == Method::Partial, ..Paging::default() };
         let mut worker = self.conversation(attention, Some(paging))?;
         let held: Held = worker.call(&Request::Settle)?;
         let total = *self.results.weights_and_kv_bytes.get_or_insert(held.weights_and_kv);
-
-        // Before any eviction, since a lossy codec changes the cache.
         let resident = self.repeat(|bench| bench.ask(&mut worker))?;
         if codec != Codec::Exact {
             // The first eviction encodes every block, and a device compiles the codec's kernels.
             self.evict_and_ask(&mut worker, 0)?;
             self.evict_and_ask(&mut worker, total / 2)?;
         }
-        let points = if method == Method::Defaults { &[0][..] } else { &self.plan.points };
-        let mut samples: Vec<_> = points.iter().map(|_| Vec::new()).collect();
-        for _ in 0..self.plan.repeats {
-            for (&percent, samples) in points.iter().zip(&mut samples) {
-                samples.push(self.evict_and_ask(&mut worker, kept_bytes(total, percent))?);
-                if method == Method::Ours
-                    && self.results.timeline.is_none()
-                    && samples.len() == usize::from(self.plan.repeats)
-                {
-                    let (label, spans) = (label(method, attention, codec, true), worker.call(&Request::Timeline)?);
-                    self.results.timeline = Some(Timeline { label, kept_percent: percent, spans });
-                }
-            }
-        }
-        for (&percent, samples) in points.iter().zip(&samples) {
-            self.record(method, attention, codec, percent, samples);
-        }
-        self.record(method, attention, codec, 100, &resident);
-        Ok(())
+        Ok((worker, resident))
     }
 
     pub fn resume(&mut self) -> Result<()> {

@@ -20,14 +20,18 @@ pub(crate) fn run(common: &Common, args: &Returns) -> Result<()> {
     let workload = Workload::new(common, if plan.device == Device::Cpu { 8192 } else { 32768 }, &progress)?;
 
     let mut bench = Bench::new(&plan, &workload, &progress)?;
-    for job in &plan.jobs {
-        progress.say(job.to_string());
+    let rivals = plan.jobs.iter().filter_map(Job::rival).count();
+    let together = rivals > 1 && bench.has_room_for(rivals)?;
+    for jobs in plan.jobs.chunk_by(|a, b| together && a.rival().is_some() && b.rival().is_some()) {
+        let job = jobs.iter().map(Job::to_string).collect::<Vec<_>>().join(", ");
+        progress.say(&job);
         let known = bench.results.returns.len();
-        match *job {
+        match jobs[0] {
             Job::Resident(attention) => bench.resident(attention),
             Job::Reload { attention, mmap } => bench.reload(attention, mmap),
             Job::OsPaging(attention) => bench.os_paging(attention),
-            Job::Sweep { method, attention, codec } => bench.sweep(method, attention, codec),
+            Job::Sweep(sweep) if jobs.len() == 1 => bench.sweep(&[sweep]),
+            Job::Sweep(_) => bench.sweep(&jobs.iter().filter_map(Job::rival).collect::<Vec<_>>()),
             Job::Resume => bench.resume(),
             Job::Prefetch => bench.prefetch(),
             Job::Evict => bench.evict(),
@@ -35,9 +39,9 @@ pub(crate) fn run(common: &Common, args: &Returns) -> Result<()> {
         }
         .map_err(|error| error.context(format!("cannot measure {job}")))?;
         for row in &bench.results.returns[known..] {
-            progress.log(&format!("  {:>3}% kept: {}", row.kept_percent, row.first_token.time()));
+            progress.log(&format!("  {}, {}% kept: {}", row.label(), row.kept_percent, row.first_token.time()));
         }
-        progress.advance();
+        jobs.iter().for_each(|_| progress.advance());
     }
     let mut results = bench.finish()?;
     drop(progress);

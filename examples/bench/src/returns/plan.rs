@@ -15,11 +15,29 @@ pub(super) enum Job {
     Resident(Attention),
     Reload { attention: Attention, mmap: bool },
     OsPaging(Attention),
-    Sweep { method: Method, attention: Attention, codec: Codec },
+    Sweep(Sweep),
     Resume,
     Prefetch,
     Evict,
     Speed,
+}
+
+/// A configuration of the pager.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Sweep {
+    pub method: Method,
+    pub attention: Attention,
+    pub codec: Codec,
+}
+
+impl Job {
+    /// The sweep, if this job is one that is compared with others point by point.
+    pub fn rival(&self) -> Option<Sweep> {
+        match *self {
+            Self::Sweep(sweep) if sweep.method != Method::Defaults => Some(sweep),
+            _ => None,
+        }
+    }
 }
 
 impl fmt::Display for Job {
@@ -28,7 +46,7 @@ impl fmt::Display for Job {
             Self::Resident(attention) => label(Method::Resident, attention, Codec::Exact, true),
             Self::Reload { attention, mmap } => label(Method::Reload, attention, Codec::Exact, mmap),
             Self::OsPaging(attention) => label(Method::OsPaging, attention, Codec::Exact, true),
-            Self::Sweep { method, attention, codec } => label(method, attention, codec, true),
+            Self::Sweep(Sweep { method, attention, codec }) => label(method, attention, codec, true),
             Self::Resume => "a saved conversation".to_owned(),
             Self::Prefetch => "the return after prefetch".to_owned(),
             Self::Evict => "giving memory back".to_owned(),
@@ -67,7 +85,7 @@ impl Plan {
 
         let mut jobs = Vec::new();
         for method in chosen(&args.methods, methods) {
-            let sweep = |attention, codec| Job::Sweep { method, attention, codec };
+            let sweep = |attention, codec| Job::Sweep(Sweep { method, attention, codec });
             match method {
                 Method::Resident => jobs.extend(stock.iter().copied().map(Job::Resident)),
                 Method::Reload => {
