@@ -24,6 +24,10 @@ model_load::model_load(const llama_model * model, llama_model_loader & loader, b
 
 // A wrong answer costs speed only: the pager looks at what each graph really does with a tensor.
 bool model_load::is_lookup_only(const ggml_tensor * tensor) const {
+    // While any row is absent a pass may fail, and recurrent state would be copied for every token.
+    if (llama_model_is_recurrent(model) || llama_model_is_hybrid(model)) {
+        return false;
+    }
     return tensor != model->output && (tensor == model->tok_embd || tensor == model->per_layer_tok_embd);
 }
 

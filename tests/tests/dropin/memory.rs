@@ -178,3 +178,13 @@ fn recurrent_state_stays_and_the_pager_says_why() {
     let pager = assert_unpaged(small(Family::Lfm2), &LlamaModelParams::default(), "recurrent", 1);
     assert_eq!(pager.stats().unpaged_bytes, 0, "the context is gone");
 }
+
+/// Otherwise any decode might fail, and would copy the recurrent state first.
+#[test]
+fn a_hybrid_is_restored_with_all_its_embeddings() {
+    let _turn = turn();
+    let (pager, spec) = (pager(), small(Family::Lfm2));
+    let _model = load(spec);
+    pager.wait_until_restored().unwrap();
+    assert!(pager.stats().weight_bytes >= spec.weight_bytes().unwrap(), "{:?}", pager.stats());
+}
