@@ -142,7 +142,7 @@ pub(super) fn run<S: Simd>(simd: S, job: &Job, scratch: &mut [Floats], partials:
 
 /// Converts a tile to `f32`, one cell after another.
 #[inline(always)]
-fn unpack<'a, S: Simd>(simd: S, tile: Tile, into: &'a mut [Floats]) -> &'a [f32] {
+fn unpack<S: Simd>(simd: S, tile: Tile, into: &mut [Floats]) -> &[f32] {
     let vectors = tile.cell(0).len();
     let into = &mut into[..TILE * vectors];
     for (cell, into) in into.chunks_exact_mut(vectors).enumerate() {
