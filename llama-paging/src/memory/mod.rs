@@ -109,6 +109,11 @@ pub(crate) trait Memory: Send + Sync {
     /// an allocation are released, so the planner keeps or evicts them together.
     fn allocation_of(&self, offset: usize) -> usize;
 
+    /// What the allocation that holds `offset` takes beyond its committed extents. It goes when they all do.
+    fn slack(&self, _offset: usize) -> u64 {
+        0
+    }
+
     /// Where the CPU can reach a committed byte, if it can. The rest of its extent follows it.
     fn host_address(&self, offset: usize) -> Option<*mut u8>;
 
@@ -157,6 +162,9 @@ pub(crate) trait Provider: Send + Sync {
 
     /// Bytes held for transfers and for kernels' own work space.
     fn staging_bytes(&self) -> u64;
+
+    /// How much restores may yet add to those. A budget has to leave room for it.
+    fn staging_to_come(&self) -> u64;
 
     /// Frees what it can of those. Called at any time, from any thread.
     fn release_staging(&self);

@@ -24,8 +24,10 @@ pub(super) struct Gpu {
     pub pinned: Stock,
     /// Bytes of all allocations.
     pub allocated: Arc<AtomicU64>,
-    /// Bytes of pinned memory, work space and block tables.
+    /// Bytes of work space and block tables.
     pub overhead: Arc<AtomicU64>,
+    /// How many paged buffers there are.
+    pub paged_buffers: Arc<AtomicU64>,
     pub profile: Profile,
     pub last_error: Mutex<Option<OpenClError>>,
     pub context: Arc<Context>,
@@ -39,16 +41,16 @@ impl Gpu {
         let (context, tuning) = (Arc::new(Context::new(facts)?), Tuning::new(facts, options.portable_kernels));
         // Drivers for CPUs have a cache of their own, and compile everything twice to give out a binary.
         let folder = options.cache_dir.clone().or_else(|| default_cache_dir().filter(|_| !facts.is_cpu));
-        let overhead = Arc::default();
         let gpu = Self {
             facts: facts.clone(),
             tuning,
             shares_memory: facts.fine_grained_svm && !options.plain_buffers,
             programs: Programs::new(&context, facts, tuning.style, folder),
             lanes: Pool::default(),
-            pinned: Stock::new(&context, &overhead)?,
+            pinned: Stock::new(&context)?,
             allocated: Arc::default(),
-            overhead,
+            overhead: Arc::default(),
+            paged_buffers: Arc::default(),
             profile: Profile::default(),
             last_error: Mutex::default(),
             context,

@@ -81,8 +81,7 @@ fn decode_piece(gpu: &Gpu, layout: Layout, blocks: &[(u64, &[u8])]) -> Result<()
         upload[index * 8..][..8].copy_from_slice(&address.to_le_bytes());
         upload[head + index * each..][..each].copy_from_slice(encoded);
     }
-    let mut lane = gpu.lane()?;
-    let workspace = lane.workspace(len)?;
+    let (workspace, mut lane) = (upload.twin(gpu)?, gpu.lane()?);
     workspace.write(&lane.queue, Extent::contiguous(0, len), &upload[..len])?;
     let (first_block, each) = (workspace.address + head as u64, each as u32);
     lane.launch(
@@ -102,16 +101,17 @@ pub(super) fn encode(
     shape: BlockShape,
 ) -> Result<Option<Vec<u8>>> {
     let Some(layout) = Layout::new(format, shape, block_bytes) else { return Ok(None) };
-    let (mut lane, len) = (gpu.lane()?, layout.encoded_len());
-    let workspace = lane.workspace(len)?;
+    let len = layout.encoded_len();
+    let mut download = gpu.pinned.borrow(len)?;
+    let (workspace, mut lane) = (download.twin(gpu)?, gpu.lane()?);
     let per_code = 1.0 / ((1 << layout.bits) - 1) as f32;
     let arguments =
         [Argument::of(&layout), Argument::of(&address), Argument::of(&workspace.address), Argument::of(&per_code)];
     let kernel = |name| Variant::new(name, &[]).in_file("kv_encode");
     lane.launch(&kernel("kv_ranges"), &arguments, Grid::covering(layout.groups as usize, LEAST_GROUP))?;
     lane.launch(&kernel("kv_codes"), &arguments[..3], Grid::covering(layout.runs(), LEAST_GROUP))?;
-    let mut encoded = vec![0; len];
-    workspace.read(&lane.queue, Extent::contiguous(0, len), &mut encoded)?;
+    let encoded = &mut download[..len];
+    workspace.read(&lane.queue, Extent::contiguous(0, len), encoded)?;
     lane.finish()?;
-    Ok(layout.is_sound(&encoded).then_some(encoded))
+    Ok(layout.is_sound(encoded).then(|| encoded.to_vec()))
 }

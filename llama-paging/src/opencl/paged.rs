@@ -33,6 +33,7 @@ pub(super) struct Paged {
     /// The block tables of all spans, as kernels see them.
     tables: Option<(Charge, Allocation)>,
     state: Mutex<State>,
+    _counted: Charge,
 }
 
 struct Region {
@@ -94,7 +95,14 @@ impl Paged {
             resident: 0,
             damage: None,
         };
-        Ok(Self { gpu: gpu.clone(), spans: regions, slabs, tables, state: Mutex::new(state) })
+        Ok(Self {
+            gpu: gpu.clone(),
+            spans: regions,
+            slabs,
+            tables,
+            state: Mutex::new(state),
+            _counted: Charge::new(&gpu.paged_buffers, 1),
+        })
     }
 
     fn span_of(&self, offset: usize) -> usize {
@@ -297,6 +305,12 @@ impl Memory for Paged {
 
     fn allocation_of(&self, offset: usize) -> usize {
         self.slab_of(offset)
+    }
+
+    fn slack(&self, offset: usize) -> u64 {
+        let index = self.slab_of(offset);
+        let committed = lock(&self.state).slabs[index].as_ref().map(|(_, committed)| *committed as u64);
+        committed.map_or(0, |committed| self.gpu.cost(self.slabs[index].len()).saturating_sub(committed))
     }
 
     fn host_address(&self, offset: usize) -> Option<*mut u8> {

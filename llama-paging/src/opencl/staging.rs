@@ -7,33 +7,43 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
-use super::allocation::Charge;
+use super::allocation::{Allocation, Charge};
 use super::driver::{Context, Pinned, Queue};
 use super::error::Result;
+use super::gpu::Gpu;
 use super::lock;
 
 /// The most that one transfer should take on.
 pub(super) const PIECE: usize = 2 << 20;
-const MOST_PIECES: usize = 5;
+const MOST_PIECES: usize = 4;
+/// The most that the pieces and their twins take, unless one block is larger than a piece.
+pub(super) const MOST_BYTES: u64 = (2 * MOST_PIECES * PIECE) as u64;
 
 pub(super) struct Stock {
     shelf: Mutex<Shelf>,
     returned: Condvar,
-    total: Arc<AtomicU64>,
+    /// Bytes of all pieces and twins.
+    pub total: Arc<AtomicU64>,
     queue: Arc<Queue>,
     context: Arc<Context>,
 }
 
+struct Piece {
+    pinned: Pinned,
+    twin: Option<(Charge, Arc<Allocation>)>,
+    _charge: Charge,
+}
+
 #[derive(Default)]
 struct Shelf {
-    idle: Vec<(Pinned, Charge)>,
+    idle: Vec<Piece>,
     lent: usize,
 }
 
 impl Stock {
-    pub fn new(context: &Arc<Context>, total: &Arc<AtomicU64>) -> Result<Self> {
+    pub fn new(context: &Arc<Context>) -> Result<Self> {
         let (queue, context) = (Arc::new(Queue::new(context, false)?), context.clone());
-        Ok(Self { shelf: Mutex::default(), returned: Condvar::new(), total: total.clone(), queue, context })
+        Ok(Self { shelf: Mutex::default(), returned: Condvar::new(), total: Arc::default(), queue, context })
     }
 
     /// At least `len` bytes. A thread that has a loan must not ask for another.
@@ -43,11 +53,15 @@ impl Stock {
         shelf.lent += 1;
         let mut loan = Loan { memory: shelf.idle.pop(), stock: self };
         drop(shelf);
-        if loan.len() < len {
+        if loan.len() < len.max(1) {
             // A piece that is too small makes way. Large ones are all alike, so that this is rare.
             let len = if len > PIECE / 8 { len.max(PIECE) } else { PIECE / 8 };
             loan.memory = None;
-            loan.memory = Some((Pinned::new(&self.context, &self.queue, len)?, Charge::new(&self.total, len as u64)));
+            loan.memory = Some(Piece {
+                pinned: Pinned::new(&self.context, &self.queue, len)?,
+                twin: None,
+                _charge: Charge::new(&self.total, len as u64),
+            });
         }
         Ok(loan)
     }
@@ -60,21 +74,35 @@ impl Stock {
 
 /// Pinned memory that goes back to its stock when dropped.
 pub(super) struct Loan<'a> {
-    memory: Option<(Pinned, Charge)>,
+    memory: Option<Piece>,
     stock: &'a Stock,
+}
+
+impl Loan<'_> {
+    /// As much device memory, for encoded blocks on their way.
+    pub fn twin(&mut self, gpu: &Gpu) -> Result<Arc<Allocation>> {
+        if let Some((_, twin)) = self.memory.as_ref().and_then(|piece| piece.twin.as_ref()) {
+            return Ok(twin.clone());
+        }
+        let twin = Arc::new(Allocation::new(gpu, self.len())?);
+        if let Some(piece) = &mut self.memory {
+            piece.twin = Some((Charge::new(&self.stock.total, twin.cost()), twin.clone()));
+        }
+        Ok(twin)
+    }
 }
 
 impl Deref for Loan<'_> {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        self.memory.as_ref().map_or(&[], |(pinned, _)| pinned)
+        self.memory.as_ref().map_or(&[], |piece| &piece.pinned)
     }
 }
 
 impl DerefMut for Loan<'_> {
     fn deref_mut(&mut self) -> &mut [u8] {
-        self.memory.as_mut().map_or(&mut [], |(pinned, _)| pinned)
+        self.memory.as_mut().map_or(&mut [], |piece| &mut piece.pinned)
     }
 }
 

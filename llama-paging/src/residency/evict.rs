@@ -31,7 +31,7 @@ impl State {
         let groups = units
             .chunk_by(|a, b| (a.0.0, a.0.1.region, a.1.allocation, a.3) == (b.0.0, b.0.1.region, b.1.allocation, b.3));
         for group in groups {
-            let ((layer, _), first, _, now) = group[0];
+            let ((layer, id), first, _, now) = group[0];
             if stages.last().is_none_or(|stage| stage.0 != layer) {
                 stages.push((layer, 0));
             }
@@ -46,6 +46,9 @@ impl State {
                     unit.slot.as_ref().map_or(size_in(Tier::Flash), |slot| slot.address.padded_len() as u64);
                 item.flash_decodes |= !matches!(format, Format::Raw | Format::Lz4);
                 compressed += if unit.blob.is_some() { unit.blob_bytes() } else { size_in(Tier::Compressed) };
+            }
+            if now == Tier::Resident {
+                item.bytes += self.region(id.region).memory.slack(first.extent.offset);
             }
             item.now = now;
             item.compressed_bytes =

@@ -25,6 +25,10 @@ impl Unit {
     }
 }
 
+fn device_staging_to_come() -> u64 {
+    crate::memory::providers().iter().map(|provider| provider.staging_to_come()).sum()
+}
+
 impl State {
     fn least_staging(&self) -> u64 {
         self.regions.values().map(|entry| entry.region.largest_staging).max().unwrap_or(0)
@@ -41,7 +45,11 @@ impl State {
     }
 
     pub(super) fn least_budget(&self) -> u64 {
-        self.floor_bytes() + self.contexts.peak_scratch() + self.largest_step() + self.least_staging()
+        self.floor_bytes()
+            + device_staging_to_come()
+            + self.contexts.peak_scratch()
+            + self.largest_step()
+            + self.least_staging()
     }
 
     pub(super) fn set_budgets(&mut self, app: Option<u64>, soft: Option<u64>) {
@@ -67,7 +75,7 @@ impl State {
 
     /// The bound on [`State::held_bytes`].
     pub(super) fn ceiling(&self) -> Option<u64> {
-        self.budget.map(|budget| budget.saturating_sub(self.staging_allowance(budget)))
+        self.budget.map(|budget| budget.saturating_sub(self.staging_allowance(budget) + device_staging_to_come()))
     }
 
     pub(super) fn room_for_units(&self) -> Option<u64> {

@@ -113,7 +113,7 @@ fn shift_copy_and_state_work_on_evicted_blocks() {
 #[test]
 fn a_budget_below_the_working_set_streams_layers_through_the_device() {
     let _turn = turn();
-    let spec = Spec::tiny(Family::Llama).with_shape(Shape { layers: 24, ..Shape::TINY });
+    let spec = Spec::tiny(Family::Llama).with_shape(Shape { layers: 32, ..Shape::TINY });
     let params = context_params(512).with_n_ubatch(64);
     for device in both_kinds() {
         let expected = talk(&load_on(device, model_path(spec)), &params, 100, || ());

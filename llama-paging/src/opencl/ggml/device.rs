@@ -13,9 +13,9 @@ use super::{Graph, Node, guarded};
 use crate::error::Result as PagerResult;
 use crate::memory::{Memory, Provider, Scratch, Span};
 use crate::opencl::gpu::Gpu;
-use crate::opencl::ops;
 use crate::opencl::paged::Paged;
 use crate::opencl::plain::Plain;
+use crate::opencl::{ops, staging};
 
 /// A device type that llama.cpp has no name for. It gives every GPU and accelerator to models that did not ask for
 /// one; this device it uses only when told to. The value is within the range of the C++ enum.
@@ -130,7 +130,13 @@ impl Provider for Registration {
     }
 
     fn staging_bytes(&self) -> u64 {
-        self.gpu().overhead.load(Relaxed)
+        self.gpu().overhead.load(Relaxed) + self.gpu().pinned.total.load(Relaxed)
+    }
+
+    fn staging_to_come(&self) -> u64 {
+        let gpu = self.gpu();
+        let restores_over_a_bus = !gpu.shares_memory && gpu.paged_buffers.load(Relaxed) > 0;
+        if restores_over_a_bus { staging::MOST_BYTES.saturating_sub(gpu.pinned.total.load(Relaxed)) } else { 0 }
     }
 
     fn release_staging(&self) {
