@@ -140,7 +140,7 @@ impl Pager {
     /// The budget that was set.
     #[must_use]
     pub fn budget(&self) -> Option<u64> {
-        self.engine().budget()
+        self.engine().app_budget()
     }
 
     /// The least budget that works: the largest tensor, or one layer's KV for a full context, with

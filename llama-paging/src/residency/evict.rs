@@ -211,7 +211,7 @@ impl Engine {
         }
     }
 
-    pub fn budget(&self) -> Option<u64> {
+    pub fn app_budget(&self) -> Option<u64> {
         self.lock().app_budget
     }
 

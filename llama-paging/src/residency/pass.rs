@@ -1,11 +1,11 @@
 //! The gate: lets each step of a pass run once its units are there, and keeps them there meanwhile.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::needs::{Need, Progress};
 use super::queue::Priority;
-use super::{Engine, Guard, Residence, State, Unit, UnitId, Units};
+use super::{Engine, Guard, Residence, State, UnitId, Units};
 use crate::error::Result;
 use crate::memory::Fill;
 use crate::restore::thread_time;
@@ -13,33 +13,6 @@ use crate::stats::{Activity, Layer};
 
 /// A pass lets go after about this much, some 20 ms of a CPU's work, so that an eviction waits no longer.
 const MOST_PINNED: u64 = 384 << 20;
-
-/// Units that one step touches.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Need {
-    pub step: usize,
-    pub units: Units,
-    pub write: bool,
-    /// It touches only some of them, and earlier steps compute which.
-    pub undecided: bool,
-}
-
-impl Need {
-    pub fn read(step: usize, units: Units) -> Self {
-        Self { step, units, write: false, undecided: false }
-    }
-
-    pub fn write(step: usize, units: Units) -> Self {
-        Self { write: true, ..Self::read(step, units) }
-    }
-
-    fn is_met_by(&self, unit: &Unit) -> bool {
-        match unit.residence {
-            Residence::Resident => !(self.write && unit.saving),
-            residence => residence == Residence::Empty,
-        }
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Purpose {
@@ -58,13 +31,6 @@ pub(crate) enum Gate {
     Open { end: usize, pinned: bool },
     /// The step has an undecided need: decide it with [`Pass::revise`], and ask again.
     Undecided,
-}
-
-/// How far a pass has got. It has claims on the units of `needs[next..claimed]`.
-pub(super) struct Progress {
-    pub needs: Vec<Need>,
-    pub next: usize,
-    pub claimed: usize,
 }
 
 pub(crate) struct Pass {
@@ -336,77 +302,7 @@ impl Drop for Pass {
     }
 }
 
-impl Progress {
-    fn next_step(&self) -> Option<usize> {
-        self.needs.get(self.next).map(|need| need.step)
-    }
-
-    /// The needs of `step`, if they are next.
-    fn needs_at(&self, step: usize) -> &[Need] {
-        let rest = &self.needs[self.next..];
-        &rest[..rest.iter().take_while(|need| need.step <= step).count()]
-    }
-
-    fn claims(&self) -> Range<usize> {
-        self.next..self.claimed
-    }
-}
-
 impl State {
-    fn is_met(&self, need: &Need) -> bool {
-        !(need.undecided && need.write) && self[&need.units].iter().all(|unit| need.is_met_by(unit))
-    }
-
-    fn layer_of(&self, need: &Need) -> Layer {
-        self.region(need.units.region).parts[need.units.range.start].layer
-    }
-
-    /// The units of `needs` that pass a test, each once, in order.
-    fn select(&self, needs: &[Need], test: impl Fn(&Need, &Unit) -> bool) -> Vec<UnitId> {
-        let mut ids = Vec::new();
-        for need in needs {
-            ids.extend(need.units.ids().zip(&self[&need.units]).filter(|(_, unit)| test(need, unit)).map(|(id, _)| id));
-        }
-        ids.sort_unstable();
-        ids.dedup();
-        ids
-    }
-
-    /// The units that have to be committed before `needs` can be met.
-    pub(super) fn lacking(&self, needs: &[Need]) -> Vec<UnitId> {
-        self.select(needs, |need, unit| {
-            unit.residence == Residence::Absent || (need.write && unit.residence == Residence::Empty)
-        })
-    }
-
-    fn pin(&mut self, needs: &[Need]) {
-        needs.iter().for_each(|need| self[&need.units].iter_mut().for_each(|unit| unit.pins += 1));
-    }
-
-    fn unpin(&mut self, needs: &[Need]) {
-        needs.iter().for_each(|need| self[&need.units].iter_mut().for_each(|unit| unit.pins -= 1));
-    }
-
-    /// A unit is about to change, so its copies are out of date.
-    pub(super) fn drop_copies(&mut self, id: UnitId) {
-        self.set_blob(id, None);
-        (self[id].slot, self[id].in_model_file) = (None, false);
-    }
-
-    fn drop_claims(&mut self, pass: u64) {
-        let progress = self.passes.get_mut(&pass).expect("a running pass");
-        let claimed = progress.needs[progress.claims()].to_vec();
-        progress.claimed = progress.next;
-        for need in claimed.iter().filter(|need| !need.undecided) {
-            self[&need.units].iter_mut().for_each(|unit| unit.claims -= 1);
-        }
-    }
-
-    /// Has every pass look ahead afresh, after some of what they had claimed was evicted.
-    pub(super) fn drop_all_claims(&mut self) {
-        self.passes.keys().copied().collect::<Vec<_>>().into_iter().for_each(|pass| self.drop_claims(pass));
-    }
-
     fn note_stall(&mut self, layer: Layer, start: Instant) {
         self.meter.stalled += start.elapsed();
         self.timeline.record(Activity::Stall, layer, start..Instant::now(), 0);

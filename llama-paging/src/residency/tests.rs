@@ -128,7 +128,7 @@ impl Cache {
                 self.memory.set_stamp(block, self.stamps[block]);
             }
             let stats = self.engine.stats();
-            assert!(self.engine.budget().is_none_or(|budget| stats.resident_bytes <= budget), "{stats:?}");
+            assert!(self.engine.app_budget().is_none_or(|budget| stats.resident_bytes <= budget), "{stats:?}");
             pass.release();
             first = end;
         }

@@ -166,13 +166,9 @@ fn a_restore_that_is_refused_memory_fails_and_a_retry_succeeds() {
     pager.evict_to(0).unwrap();
 
     let limit_data = |bytes| {
+        let limit = libc::rlimit { rlim_cur: bytes, rlim_max: libc::RLIM_INFINITY };
         // SAFETY: the structure is valid for the call.
-        assert_eq!(
-            unsafe {
-                libc::setrlimit(libc::RLIMIT_DATA, &libc::rlimit { rlim_cur: bytes, rlim_max: libc::RLIM_INFINITY })
-            },
-            0
-        );
+        assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_DATA, &limit) }, 0);
     };
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     let data_kib: u64 = status.split("VmData:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap();
