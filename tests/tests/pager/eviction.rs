@@ -3,6 +3,7 @@
 use std::sync::Mutex;
 use std::time::Duration;
 
+use llama_paging::context::params::KvCacheType;
 use llama_paging::model::params::LlamaModelParams;
 use llama_paging::{Layer, Pager, PagerConfig};
 use llama_paging_tests::*;
@@ -114,4 +115,32 @@ fn on_slow_flash_exact_kv_is_kept_compressed() {
     });
     assert!(most_compressed > 0);
     assert_identical(&stock, &paged, "the compressed tier");
+}
+
+/// Small enough for an emulator, where it runs with 16 KiB pages too.
+#[test]
+fn blocks_that_share_pages_survive_eviction_and_a_shift() {
+    let (_turn, folder) = (turn(), scratch());
+    let shape = Shape { layers: 2, width: 64, ffn: 64, heads: 2, kv_heads: 1, head_size: 32, ..Shape::TINY };
+    let spec = Spec::tiny(Family::Llama).with_shape(shape).with_weights(Weights::Q4_0).with_tied(false);
+    let quantised = context_params(768).with_type_k(KvCacheType::Q8_0).with_type_v(KvCacheType::Q4_0);
+    for params in [quantised, context_params(768).with_flash_attention_policy(0)] {
+        let run = |evict: &dyn Fn()| {
+            let model = load(spec);
+            let mut context = context(&model, params.clone());
+            let mut logits = converse(&mut context, 270, evict);
+            context.kv_cache_seq_rm(0, None, Some(260)).unwrap();
+            context.kv_cache_seq_add(0, Some(260), None, -260).unwrap();
+            evict();
+            logits.extend(decode(&mut context, &tokens(2, 4)));
+            logits
+        };
+        let stock = run(&|| ());
+        let pager = Pager::new(PagerConfig::new(&folder).with_trap(true)).unwrap();
+        let evict = || {
+            pager.evict_to(0).unwrap();
+            assert_eq!(pager.stats().kv_bytes, 0);
+        };
+        assert_identical(&stock, &run(&evict), "shared pages");
+    }
 }
