@@ -29,6 +29,9 @@ pub(crate) struct Pressure {
     /// What to measure [default: all]
     #[arg(long, value_enum, value_delimiter = ',')]
     pub parts: Vec<Part>,
+    /// Which chats to run beside the hog
+    #[arg(long, value_enum, value_delimiter = ',', default_value = "stock,ours,stock-swap,ours-swap")]
+    pub chats: Vec<Chat>,
     /// How often the hog grows and leaves
     #[arg(long, default_value_t = 10, value_parser = value_parser!(u32).range(1..=50))]
     pub rounds: u32,
@@ -38,6 +41,14 @@ pub(crate) struct Pressure {
     /// How fast the hog grows, in MiB a second
     #[arg(long, value_name = "RATE", default_value_t = 1000, value_parser = value_parser!(u32).range(1..))]
     pub hog_rate: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Chat {
+    Stock,
+    Ours,
+    StockSwap,
+    OursSwap,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

@@ -66,7 +66,7 @@ fn survival(survival: &Survival) -> String {
     let swap = if survival.runs.iter().any(|run| run.swap) {
         format!("Runs with swap may use {swap} of it.")
     } else {
-        format!("The runs with swap were left out: there is not {swap} of it free.")
+        format!("No run had swap. One needs {swap} of it free.")
     };
     let row = |run: &Run| {
         let if_any = |text: String| if run.survived > 0 { text } else { String::new() };

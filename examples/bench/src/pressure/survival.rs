@@ -8,7 +8,7 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::start_in;
-use crate::args::{Attention, Device, Pressure};
+use crate::args::{Attention, Chat, Device, Pressure};
 use crate::os::cgroup::Cgroup;
 use crate::os::{files, memory};
 use crate::report::Progress;
@@ -91,9 +91,12 @@ pub(super) fn measure(workload: &Workload, args: &Pressure, progress: &Progress)
         rounds: args.rounds,
         runs: Vec::new(),
     };
-    for (swap, paged) in [(false, false), (false, true), (true, false), (true, true)] {
+    for chat in &args.chats {
+        let (paged, swap) =
+            (matches!(chat, Chat::Ours | Chat::OursSwap), matches!(chat, Chat::StockSwap | Chat::OursSwap));
         if !swap || memory::free_swap_bytes() >= survival.swap_bytes {
             let run = survival.run(workload, &state, (paged, swap), &expected, progress)?;
+            progress.log(&format!("  {} rounds survived", run.survived));
             survival.runs.push(run);
         }
     }
