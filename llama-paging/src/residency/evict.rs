@@ -109,7 +109,7 @@ impl Engine {
         state.evicting = true;
         let outcome = catch_panic(|| Ok(self.shed(state, target)));
 
-        let mut state = self.lock();
+        let mut state = self.wait_for_staging(self.lock());
         state.evicting = false;
         state.evictions += 1;
         state.timeline.restart();

@@ -36,6 +36,8 @@ pub(super) struct Queue {
     admitted: [[VecDeque<UnitId>; 2]; 3],
     pub workers: usize,
     pub waiting: usize,
+    /// Threads that have kept staging memory for their next job.
+    pub stocked: usize,
     pub running: usize,
     pub reading: usize,
     pub decoding: usize,

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::queue::Lane;
 use super::sync::thread;
-use super::{Engine, Origin, State, Units};
+use super::{Engine, Guard, Origin, State, Units};
 use crate::error::{PagerError, Result, catch_panic};
 use crate::restore::{self, Job, Workspace, thread_time};
 use crate::stats::Activity;
@@ -38,9 +38,14 @@ impl Engine {
             if let Some((units, lane)) = state.next_job() {
                 let (job, frugal) = (state.start_job(&units, lane), state.budget.is_some());
                 let _ = self.wake_worker(&mut state);
+                // It counts as stocked until it is known not to be.
+                state.queue.stocked += usize::from(workspace.is_empty());
                 drop(state);
                 self.run(&units, lane, job, &mut workspace, frugal);
                 state = self.lock();
+                if workspace.is_empty() {
+                    self.note_unstocked(&mut state);
+                }
             } else if state.passes.is_empty() && state.queue.running == 0 && !state.queue.spent.is_empty() {
                 let spent = state.take_spent(8);
                 drop(state);
@@ -50,6 +55,7 @@ impl Engine {
                 break;
             } else if state.queue.running == 0 && !workspace.is_empty() {
                 workspace = Workspace::default();
+                self.note_unstocked(&mut state);
             } else {
                 state.queue.waiting += 1;
                 state = self.work.wait(state).unwrap_or_else(PoisonError::into_inner);
@@ -59,6 +65,20 @@ impl Engine {
         state.queue.workers -= 1;
         self.work.notify_all();
         self.changed.notify_all();
+    }
+
+    fn note_unstocked(&self, state: &mut State) {
+        state.queue.stocked -= 1;
+        self.changed.notify_all();
+    }
+
+    /// Waits until threads that have run out of jobs have freed their staging memory.
+    pub(super) fn wait_for_staging<'a>(&self, mut state: Guard<'a>) -> Guard<'a> {
+        while state.queue.running == 0 && state.queue.stocked > 0 {
+            self.work.notify_all();
+            state = self.wait(state);
+        }
+        state
     }
 
     /// With `frugal`, staging memory is not kept for the next job.
