@@ -121,7 +121,7 @@ fn on_slow_flash_exact_kv_is_kept_compressed() {
 #[test]
 fn blocks_that_share_pages_survive_eviction_and_a_shift() {
     let (_turn, folder) = (turn(), scratch());
-    let shape = Shape { layers: 2, width: 64, ffn: 64, heads: 2, kv_heads: 1, head_size: 32, ..Shape::TINY };
+    let shape = Shape { layers: 2, width: 64, ffn: 64, heads: 1, kv_heads: 1, head_size: 64, ..Shape::TINY };
     let spec = Spec::tiny(Family::Llama).with_shape(shape).with_weights(Weights::Q4_0).with_tied(false);
     let quantised = context_params(768).with_type_k(KvCacheType::Q8_0).with_type_v(KvCacheType::Q4_0);
     for params in [quantised, context_params(768).with_flash_attention_policy(0)] {
