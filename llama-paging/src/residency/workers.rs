@@ -46,16 +46,17 @@ impl Engine {
                 if workspace.is_empty() {
                     self.note_unstocked(&mut state);
                 }
+            } else if state.queue.running == 0 && !workspace.is_empty() {
+                workspace = Workspace::default();
+                self.note_unstocked(&mut state);
+                self.work.notify_all();
             } else if state.passes.is_empty() && state.queue.running == 0 && !state.queue.spent.is_empty() {
                 let spent = state.take_spent(8);
                 drop(state);
                 drop(spent);
                 state = self.lock();
-            } else if state.passes.is_empty() && state.queue.running == 0 && workspace.is_empty() {
+            } else if state.passes.is_empty() && state.queue.running == 0 {
                 break;
-            } else if state.queue.running == 0 && !workspace.is_empty() {
-                workspace = Workspace::default();
-                self.note_unstocked(&mut state);
             } else {
                 state.queue.waiting += 1;
                 state = self.work.wait(state).unwrap_or_else(PoisonError::into_inner);
