@@ -218,6 +218,8 @@ impl Pass {
             return (state, Ok(true));
         }
 
+        // A restore that began earlier may fail for a cause that has since gone, so it gets another try.
+        let began_earlier = state.select(needs, |_, unit| unit.residence == Residence::Loading);
         let absent = state.select(needs, |_, unit| unit.residence == Residence::Absent);
         if let Err(error) = state.commit(&absent, Fill::Restore) {
             return (state, Err(error));
@@ -232,7 +234,8 @@ impl Pass {
         // A pinned unit that is absent again is one whose restore has failed.
         let failed = |state: &State| state.select(needs, |_, unit| unit.residence == Residence::Absent);
         state = engine.wait_while(state, |state| !is_met(state) && failed(state).is_empty());
-        let failure = failed(&state).first().and_then(|&id| state[id].failure.clone());
+        let ours = failed(&state).into_iter().find(|id| !began_earlier.contains(id));
+        let failure = ours.and_then(|id| state[id].failure.clone());
         let outcome = failure.map_or(Ok(is_met(&state)), |failure| Err(*failure));
         (state, outcome)
     }
