@@ -9,7 +9,7 @@
 
 KERNEL(CELLS) attention(Tensor q, Tensor k, Tensor v, Tensor mask, Plan plan) {
     local float8 queries[QUERIES][SLICES];
-    local float scores[QUERIES][CELLS], tops[QUERIES], fades[QUERIES], weights[QUERIES];
+    local float scores[QUERIES][CELLS], tops[QUERIES], fades[QUERIES], totals[QUERIES];
     local ulong masks[QUERIES];
     local uchar seen[CELLS];
 
@@ -22,7 +22,7 @@ KERNEL(CELLS) attention(Tensor q, Tensor k, Tensor v, Tensor mask, Plan plan) {
         if (i % SLICES == 0) {
             masks[i / SLICES] = query.mask;
             tops[i / SLICES] = NO_SCORE;
-            weights[i / SLICES] = 0.0f;
+            totals[i / SLICES] = 0.0f;
         }
     }
     float8 sums[QUERIES];
@@ -64,7 +64,7 @@ KERNEL(CELLS) attention(Tensor q, Tensor k, Tensor v, Tensor mask, Plan plan) {
                 total += shares;
             }
             fades[id] = exp2(tops[id] - top);
-            weights[id] = fma(weights[id], fades[id], sum8(total));
+            totals[id] = fma(totals[id], fades[id], sum8(total));
             tops[id] = top;
         }
         barrier(CLK_LOCAL_MEM_FENCE);
@@ -96,6 +96,6 @@ KERNEL(CELLS) attention(Tensor q, Tensor k, Tensor v, Tensor mask, Plan plan) {
     for (uint i = id; i < QUERIES * SLICES; i += CELLS) {
         uint n = i / SLICES;
         Query query = nth_query(q, mask, plan, first_query + n, kv_head, stream);
-        finish(plan, query, split, i % SLICES * 8, queries[n][i % SLICES], tops[n], weights[n]);
+        finish(plan, query, split, i % SLICES * 8, queries[n][i % SLICES], tops[n], totals[n]);
     }
 }

@@ -13,10 +13,11 @@ KERNEL(64) kv_ranges(Layout layout, ulong block, ulong encoded, float per_code) 
     bool fits = true;
     for (uint i = 0; i < count; i++) {
         float value = vload_half(first + i * (layout.down ? layout.columns : 1), GLOBAL(const half, block));
-        fits &= fabs(value) < 32768.0f;
+        fits &= fabs(value) < 32768.0f; // so that the top step is a finite F16; false for a NaN
         low = fmin(low, value);
         high = fmax(high, value);
     }
+    // Half of TINY rounds a subnormal step up, so that the top code reaches `high`. Adding 0 turns -0 into 0.
     vstore_half_rte(fits ? (high - low) * per_code + TINY / 2 : INFINITY, group, GLOBAL(half, encoded));
     vstore_half_rte(low + 0.0f, group, GLOBAL(half, bases_of(layout, encoded)));
 }

@@ -1,5 +1,6 @@
 // The matrix product for batches on NVIDIA's matrix units. A work-group computes 64 rows by 64 columns,
 // TERMS terms at a time from halves in local memory, while the next terms are on their way to registers.
+// Inputs are rounded to halves, so one beyond 65504 becomes infinite.
 #include "product.cl"
 
 #define PIECES (TERMS / 8)       // of eight halves, in a line of a tile

@@ -1,7 +1,8 @@
 // What the attention kernels share. The queries that use one KV head are numbered token by token, so a
 // tile of them reads each key once. The context is cut into splits that run side by side.
 
-// Scores are kept in units of log 2. No score is as low as this, and differences from it are finite.
+// Scores are multiplied by log2(e), so that softmax can use exp2. None is as low as this, and unlike
+// differences from -INFINITY, those from it are finite.
 #define NO_SCORE (-1e30f)
 
 // A split leaves, for each query: HEAD weighted sums, its top score, its sum of weights, and padding.

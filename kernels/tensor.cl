@@ -1,4 +1,5 @@
-// How kernels reach tensors. Every program starts with this file.
+// How kernels reach tensors. Every program starts with this file, after the host's defines: NVIDIA and VECTOR_UNITS
+// say which fast paths apply, and a launch in opencl/ops/ adds its own constants, such as HEAD, TEAM and TYPE.
 
 // A fused kernel must round exactly as the separate kernels do, so every fma is written out.
 #pragma OPENCL FP_CONTRACT OFF

@@ -1,4 +1,4 @@
-// Keeps the pager told of each context's caches, and keeps a context whole when the pager fails.
+// Keeps the pager told of each context's caches, and of which cells they use.
 #include "llama-paging-context.h"
 
 #include "llama-context.h"
@@ -7,8 +7,6 @@
 #include "llama-memory-hybrid.h"
 #include "llama-model.h"
 
-#include <algorithm>
-#include <cstdio>
 #include <cstring>
 #include <memory>
 #include <mutex>
@@ -24,28 +22,6 @@ std::map<llama_memory_t, context_record> records;
 thread_local context_record *      under_construction = nullptr;
 thread_local const llama_context * last_context       = nullptr;
 
-bool is_recurrent(const llama_model & model) {
-    return llama_model_is_recurrent(&model) || llama_model_is_hybrid(&model);
-}
-
-// The cache that overwrites old cells, if there is one.
-const llama_kv_cache * sliding_cache(llama_memory_t memory) {
-    const auto * hybrid = dynamic_cast<llama_memory_hybrid_iswa *>(memory);
-    const auto * both   = hybrid ? hybrid->get_mem_attn() : dynamic_cast<llama_kv_cache_iswa *>(memory);
-    return both ? both->get_swa() : nullptr;
-}
-
-std::map<llama_seq_id, llama_pos> first_positions(const llama_ubatch & ubatch) {
-    std::map<llama_seq_id, llama_pos> firsts;
-    for (uint32_t i = 0; i < ubatch.n_tokens; ++i) {
-        for (int32_t s = 0; s < ubatch.n_seq_id[i]; ++s) {
-            auto & first = firsts.emplace(ubatch.seq_id[i][s], ubatch.pos[i]).first->second;
-            first        = std::min(first, ubatch.pos[i]);
-        }
-    }
-    return firsts;
-}
-
 void report_unpaged(const llama_context * ctx, const context_record & record) {
     for (const auto & [buft, sizes] : ctx->memory_breakdown()) {
         const auto   paged  = record.paged_bytes.find(buft);
@@ -58,6 +34,10 @@ void report_unpaged(const llama_context * ctx, const context_record & record) {
 }
 
 }  // namespace
+
+bool is_recurrent(const llama_model & model) {
+    return llama_model_is_recurrent(&model) || llama_model_is_hybrid(&model);
+}
 
 context_record * find_record(llama_memory_t memory) {
     const std::lock_guard<std::mutex> lock(records_mutex);
@@ -167,143 +147,6 @@ bool cell_change::usable() const {
         return false;
     }
     return true;
-}
-
-compute_call::compute_call(llama_context * ctx) : cell_change(ctx->get_memory()), ctx(ctx) {
-    if (hooks()) {
-        hooks()->compute_begin(ctx);
-    }
-    // Merely finding cells for a batch can move these.
-    for (size_t i = 0; record && i < record->caches.size(); ++i) {
-        heads.push_back(*record->caches[i].heads);
-    }
-}
-
-compute_call::~compute_call() {
-    if (hooks()) {
-        hooks()->compute_end(ctx);
-    }
-}
-
-bool compute_call::update() {
-    const auto is_pending = [](const cache_record & cache) {
-        return cache.cache->get_has_shift() || !cache.copies->empty();
-    };
-    if (!usable()) {
-        return false;
-    }
-    if (!record || std::none_of(record->caches.begin(), record->caches.end(), is_pending)) {
-        ctx->memory_update(false);
-        return true;
-    }
-
-    // An update cannot be taken back, so whatever can fail is done before it starts.
-    hooks()->restore_sequence(ctx, -1);
-    if (watch.failed()) {
-        return false;
-    }
-    struct update_scope {
-        update_scope() { hooks()->updating(true); }
-        ~update_scope() { hooks()->updating(false); }
-    } scope;
-    ctx->memory_update(false);
-    // A shift that was refused, say for its budget, is still pending.
-    record->half_updated = watch.failed_midway();
-    return !watch.failed();
-}
-
-bool compute_call::before(const llama_ubatch & ubatch, size_t batch_tokens) {
-    if (!hooks()) {
-        return true;
-    }
-    // Recurrent state is updated in place, layer by layer, so a batch that may stop half-way needs a copy.
-    const bool copy_state = is_recurrent(ctx->get_model()) && (ubatch.n_tokens < batch_tokens || hooks()->restore_expected());
-    const llama_kv_cache * sliding = sliding_cache(ctx->get_memory());
-    for (const auto & [seq, position] : first_positions(ubatch)) {
-        const auto [start, is_new] = starts.try_emplace(seq, sequence_start{ position, 0, {} });
-        if (is_new && sliding) {
-            const llama_pos oldest      = sliding->seq_pos_min(seq);
-            const llama_pos in_window   = position + 1 - llama_pos(ctx->get_model().hparams.n_swa);
-            start->second.oldest_needed = oldest < 0 ? position : std::max(oldest, in_window);
-        }
-        if (is_new && copy_state) {
-            auto & state = start->second.recurrent_state;
-            state.resize(ctx->state_seq_get_size(seq, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY));
-            if (!ctx->state_seq_get_data(seq, state.data(), state.size(), LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY) || watch.failed()) {
-                state.clear();
-            }
-        }
-    }
-    undo(ubatch);
-    return !watch.failed();
-}
-
-bool compute_call::window_has_moved_on() const {
-    const llama_kv_cache * sliding = sliding_cache(ctx->get_memory());
-    return sliding && std::any_of(starts.begin(), starts.end(), [&](const auto & start) {
-        const auto & [seq, was] = start;
-        return was.oldest_needed < was.position && sliding->seq_pos_min(seq) > was.oldest_needed;
-    });
-}
-
-void compute_call::undo(const llama_ubatch & ubatch) {
-    if (!watch.failed()) {
-        return;
-    }
-    // llama.cpp removes only the failed ubatch, and each of its tokens from only the first of its sequences.
-    auto removed = first_positions(ubatch);
-    bool whole   = true;
-    // A hybrid's copy of its state holds its window too.
-    if (is_recurrent(ctx->get_model()) || !window_has_moved_on()) {
-        for (const auto & [seq, start] : starts) {
-            const auto & state = start.recurrent_state;
-            if (!state.empty()) {
-                whole &= ctx->state_seq_set_data(seq, state.data(), state.size(), LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY) != 0;
-            }
-            removed[seq] = start.position;
-        }
-    } else {
-        heads.clear();
-    }
-    for (const auto & [seq, position] : removed) {
-        whole &= ctx->get_memory()->seq_rm(seq, position, -1);
-    }
-    // A retry then takes the same cells, and so adds up attention in the same order.
-    for (size_t i = 0; i < heads.size(); ++i) {
-        *record->caches[i].heads = heads[i];
-    }
-    if (record && !whole) {
-        record->half_updated = true;
-    }
-}
-
-size_t save_state(llama_context * ctx, llama_seq_id seq, const char * path, const std::function<size_t()> & transfer) {
-    const cell_change change(ctx->get_memory());
-    if (!hooks()) {
-        return transfer();
-    }
-    // Restoring first is faster than block by block, and an older file survives if it fails.
-    const failure_watch watch;
-    hooks()->restore_sequence(ctx, seq);
-    if (!change.usable() || watch.failed()) {
-        return 0;
-    }
-    const size_t size = transfer();
-    if (watch.failed() && path) {
-        std::remove(path);
-    }
-    return watch.failed() ? 0 : size;
-}
-
-size_t load_state(llama_context * ctx, llama_seq_id seq, const std::function<size_t()> & transfer) {
-    const cell_change   change(ctx->get_memory());
-    const failure_watch watch;
-    const size_t        size = transfer();
-    if (!watch.failed()) {
-        return size;
-    }
-    ctx->get_memory()->seq_rm(seq, -1, -1);
-    return 0;
 }
 
 }  // namespace llama_paging

@@ -17,10 +17,6 @@ void llama_paging_barrier(const llama_paging_thread * thread) {
     ggml_barrier(static_cast<ggml_threadpool *>(thread->pool));
 }
 
-int32_t llama_paging_use_count(const ggml_cgraph * graph, int index) {
-    return ggml_node_get_use_count(graph, index);
-}
-
 namespace llama_paging {
 
 const llama_paging_hooks * hooks() {

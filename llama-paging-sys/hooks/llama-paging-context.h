@@ -28,6 +28,9 @@ struct context_record {
     bool half_updated   = false;
 };
 
+// Whether some or all of its layers have recurrent state.
+bool is_recurrent(const llama_model & model);
+
 // NULL if the context was made with no pager alive.
 context_record * find_record(llama_memory_t memory);
 

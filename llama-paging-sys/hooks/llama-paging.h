@@ -123,9 +123,6 @@ const char * llama_paging_missing_patch(void);
 // Waits for the other threads that work on the node.
 void llama_paging_barrier(const struct llama_paging_thread * thread);
 
-// How many nodes of the whole graph read node `index` of `graph`, which may be a view.
-int32_t llama_paging_use_count(const struct ggml_cgraph * graph, int index);
-
 // The context last given to llama_n_ctx on this thread. llama-cpp-2 keeps its pointer private.
 struct llama_context * llama_paging_last_context(void);
 

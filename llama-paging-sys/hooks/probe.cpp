@@ -14,6 +14,7 @@ void llama_paging::probe(const char * file) {
     last_probed = file;
 }
 
+// The patches on the barrier and on repacking change no result, so they are not probed.
 const char * llama_paging_missing_patch() {
     const struct {
         const char * file;

@@ -59,6 +59,14 @@ llama_memory_i * recurrent_part(llama_context * ctx) {
     return dynamic_cast<llama_memory_recurrent *>(memory);
 }
 
+bool export_from(llama_memory_i * memory, int32_t seq, const llama_paging_state_io & io) {
+    return !memory || succeeds([&] {
+        state_io writer(io);
+        memory->state_write(writer, seq, 0);
+        return true;
+    });
+}
+
 const llama_paging::cache_record & cache_at(llama_context * ctx, size_t index) {
     return llama_paging::find_record(ctx->get_memory())->caches.at(index);
 }
@@ -66,23 +74,11 @@ const llama_paging::cache_record & cache_at(llama_context * ctx, size_t index) {
 }  // namespace
 
 bool llama_paging_export(llama_context * ctx, int32_t seq, const llama_paging_state_io * io) {
-    return succeeds([&] {
-        if (llama_memory_t memory = ctx->get_memory()) {
-            state_io writer(*io);
-            memory->state_write(writer, seq, 0);
-        }
-        return true;
-    });
+    return export_from(ctx->get_memory(), seq, *io);
 }
 
 bool llama_paging_export_recurrent(llama_context * ctx, int32_t seq, const llama_paging_state_io * io) {
-    return succeeds([&] {
-        if (auto * memory = recurrent_part(ctx)) {
-            state_io writer(*io);
-            memory->state_write(writer, seq, 0);
-        }
-        return true;
-    });
+    return export_from(recurrent_part(ctx), seq, *io);
 }
 
 bool llama_paging_import_recurrent(llama_context * ctx, int32_t seq, const llama_paging_state_io * io) {

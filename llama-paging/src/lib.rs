@@ -20,8 +20,10 @@ pub mod planner;
 pub mod pressure;
 mod residency;
 mod restore;
+mod simd;
 mod stats;
 mod store;
+mod sync;
 
 pub use config::{KvCodec, PagerConfig};
 pub use conversation::{Conversation, Conversations, SaveReport};

@@ -15,7 +15,7 @@ mod wide;
 
 use llama_cpp_sys_2::ggml_tensor;
 
-use crate::codec::simd::Backend;
+use crate::simd::Backend;
 use schedule::Schedule;
 
 /// One of the threads that compute a node together.
@@ -50,7 +50,7 @@ pub(crate) unsafe fn compute(node: *mut ggml_tensor, thread: &Thread) -> bool {
     // SAFETY: the caller's promise.
     let Some((backend, problem)) = simd_backend().zip(unsafe { node::problem(node) }) else { return false };
     let schedule = Schedule::new(problem);
-    // The option may have been switched on after the graph was planned.
+    // ggml sized the buffer by `work_size`, but what `run` relies on is checked here.
     let fits = schedule.work_size(thread.count) <= thread.work_size;
     if fits {
         // SAFETY: the caller's promise, and the buffer is large enough.

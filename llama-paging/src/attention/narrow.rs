@@ -8,7 +8,7 @@ use std::f32::consts::LOG2_E;
 
 use super::problem::{Cover, Job, Prefetcher, Problem, TILE, TILE_VECTORS, Tile};
 use super::softmax::{self, NO_SCORE, exp2};
-use crate::codec::simd::{Floats, LANES, Simd};
+use crate::simd::{Floats, LANES, Simd};
 
 /// A vector for each row of a bundle.
 type Line<const R: usize> = [Floats; R];

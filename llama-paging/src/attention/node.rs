@@ -3,7 +3,7 @@
 use llama_cpp_sys_2::{GGML_OP_FLASH_ATTN_EXT, GGML_TYPE_F16, GGML_TYPE_F32, ggml_tensor, ggml_type};
 
 use super::problem::{Problem, TILE, View};
-use crate::codec::simd::LANES;
+use crate::simd::LANES;
 
 /// `None` for what the kernels lack: caches other than F16, ALiBi, a mask for each head, and ragged sizes.
 ///

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::slice;
 
-use crate::codec::simd::{Floats, Halves, LANES, Simd};
+use crate::simd::{Floats, Halves, LANES, Simd};
 
 /// Cells that the kernels take at a time.
 pub(super) const TILE: usize = 32;

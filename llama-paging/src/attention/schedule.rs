@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::problem::{Job, Problem, TILE};
 use super::{Thread, narrow, softmax, wide};
-use crate::codec::simd::{Backend, Floats, Simd, Task};
+use crate::simd::{Backend, Floats, Simd, Task};
 
 /// Enough jobs that threads finish together even if one loses its core for a while.
 const JOBS: usize = 32;

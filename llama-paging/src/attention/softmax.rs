@@ -3,7 +3,7 @@
 use std::f32::consts::{LN_2, LOG2_E};
 
 use super::problem::Problem;
-use crate::codec::simd::{Floats, Simd};
+use crate::simd::{Floats, Simd};
 
 /// The greatest score before any is seen. It is finite, so that a difference of two is never NaN.
 pub(super) const NO_SCORE: f32 = f32::MIN;

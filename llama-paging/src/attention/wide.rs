@@ -5,7 +5,7 @@ use std::f32::consts::LOG2_E;
 
 use super::problem::{Cover, Job, Prefetcher, Problem, TILE, Tile};
 use super::softmax::{self, NO_SCORE, exp2};
-use crate::codec::simd::{Floats, LANES, Simd};
+use crate::simd::{Floats, LANES, Simd};
 
 /// Rows in a panel.
 pub(super) const PANEL: usize = 2 * LANES;

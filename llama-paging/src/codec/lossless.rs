@@ -13,8 +13,8 @@
 
 use zstd::zstd_safe::{self, CCtx, CParameter, DCtx, ParamSwitch, WriteBuf};
 
-use super::simd::{Backend, Simd, Task};
 use super::{BLOCK_TOKENS, BlockShape, Damage, expect_len};
+use crate::simd::{Backend, Simd, Task};
 
 const BAD_FRAME: Damage = "not a Zstandard frame that fits";
 

@@ -19,12 +19,12 @@
 mod block;
 mod lossless;
 mod quant;
-pub(crate) mod simd;
 #[cfg(test)]
 mod tests;
 
 pub use block::{BLOCK_TOKENS, BlockShape, Format, Role};
-use simd::Backend;
+
+use crate::simd::Backend;
 
 /// Why a block could not be decoded.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -15,8 +15,8 @@
 
 use half::f16;
 
-use super::simd::{Backend, Floats, Halves, LANES, Simd, Task};
 use super::{BlockShape, Damage, Format, Role, expect_len};
+use crate::simd::{Backend, Floats, Halves, LANES, Simd, Task};
 
 const GROUP: usize = 64;
 /// The bits of 32768. Below it, the top step of a group cannot overflow F16.

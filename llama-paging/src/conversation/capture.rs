@@ -6,7 +6,7 @@ use std::sync::Arc;
 use llama_paging_sys::llama_paging_cell;
 
 use super::folder::Slots;
-use super::format::{SavedBlock, SavedCell, SavedStream};
+use super::format::{SavedBlock, SavedCell, SavedData, SavedStream};
 use crate::codec::{BLOCK_TOKENS, Format};
 use crate::error::Result;
 use crate::hooks::{KvTensor, PagedBuffer, Stream};
@@ -112,7 +112,7 @@ impl Capture<'_> {
             }
             let address = slot.address;
             self.slots.insert(address, slot);
-            Ok((address, degraded))
+            Ok(SavedData { address, degraded })
         };
         let data = stored.into_iter().map(|stored| stored.map(&mut name).transpose()).collect::<Result<_>>()?;
         let cells = cells

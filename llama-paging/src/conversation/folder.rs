@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use super::format::{self, Cache, Flaw, HEADER_BYTES, Header, History, MOST_BYTES};
 use crate::config::PagerConfig;
@@ -11,6 +11,7 @@ use crate::error::{PagerError, Result};
 use crate::fs::{self, FileSystem};
 use crate::memory::Buffer;
 use crate::store::{Address, Slot, Store};
+use crate::sync::lock;
 
 const BLOCKS: &str = "blocks";
 const PENDING: &str = "pending";
@@ -62,7 +63,7 @@ impl Folder {
     }
 
     pub(super) fn lock(&self) -> MutexGuard<'_, Index> {
-        self.index.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.index)
     }
 
     pub(super) fn path_of(&self, name: &str) -> Result<PathBuf> {

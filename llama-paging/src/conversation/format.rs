@@ -65,8 +65,15 @@ pub(super) struct SavedStream {
 pub(super) struct SavedBlock {
     pub number: u32,
     pub cells: Vec<SavedCell>,
-    /// For each tensor, where the block is and whether it is degraded. `None` if it is all zeros.
-    pub data: Vec<Option<(Address, bool)>>,
+    /// For each tensor. `None` if it is all zeros.
+    pub data: Vec<Option<SavedData>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct SavedData {
+    pub address: Address,
+    /// It has been through a lossy codec.
+    pub degraded: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,7 +91,7 @@ impl Cache {
             .iter()
             .flat_map(|stream| &stream.blocks)
             .flat_map(|block| block.data.iter().flatten())
-            .map(|data| data.0)
+            .map(|data| data.address)
     }
 }
 
@@ -115,7 +122,8 @@ impl Writer {
         });
         self.list(&block.data, |out, data| {
             let nothing = Address { offset: 0, len: 0, format: Format::Raw, checksum: 0 };
-            let (Address { offset, len, format, checksum }, degraded) = data.unwrap_or((nothing, false));
+            let Address { offset, len, format, checksum } = data.map_or(nothing, |data| data.address);
+            let degraded = data.is_some_and(|data| data.degraded);
             out.put(offset.to_le_bytes())
                 .put(len.to_le_bytes())
                 .put([format as u8, degraded.into()])
@@ -173,14 +181,15 @@ impl Reader<'_> {
         self.0.split_off(..len).map(<[u8]>::to_vec).ok_or(Flaw::Damaged("it ends too soon"))
     }
 
-    fn data(&mut self) -> Parsed<Option<(Address, bool)>> {
+    fn data(&mut self) -> Parsed<Option<SavedData>> {
         let (offset, len, [format, degraded], checksum) = (self.u64()?, self.u32()?, self.take()?, self.u64()?);
         let format = Format::try_from(format).map_err(|_| Flaw::Damaged("a block has an unknown format"))?;
         require(
             offset.is_multiple_of(ALIGNMENT as u64) && offset < 1 << 60 && len as usize <= MOST_BYTES,
             "a block is out of range",
         )?;
-        Ok((len > 0).then_some((Address { offset, len, format, checksum }, degraded != 0)))
+        Ok((len > 0)
+            .then_some(SavedData { address: Address { offset, len, format, checksum }, degraded: degraded != 0 }))
     }
 
     fn block(&mut self) -> Parsed<SavedBlock> {
@@ -267,7 +276,11 @@ mod tests {
     fn example() -> (History, Cache) {
         let address = Address { offset: 8192, len: 100, format: Format::Q8, checksum: 7 };
         let cells = vec![SavedCell { place: 0, fields: [0, 0, 0, 5] }, SavedCell { place: 255, fields: [1, 2, 3, 6] }];
-        let block = |number| SavedBlock { number, cells: cells.clone(), data: vec![Some((address, true)), None] };
+        let block = |number| SavedBlock {
+            number,
+            cells: cells.clone(),
+            data: vec![Some(SavedData { address, degraded: true }), None],
+        };
         let streams = vec![SavedStream { head: 3, blocks: vec![block(0), block(4)] }, SavedStream::default()];
         let identity = Identity { model: 1, tensors: 2, settings: 3 };
         let cache = Cache { identity, recurrent_version: 4, recurrent_state: vec![9; 10], streams };

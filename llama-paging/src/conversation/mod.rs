@@ -13,7 +13,7 @@ use llama_paging_sys::{LLAMA_STATE_SEQ_VERSION, llama_paging_cell};
 
 use capture::Capture;
 pub(crate) use folder::Folder;
-use format::{Cache, History, Identity, SavedStream};
+use format::{Cache, History, Identity, SavedData, SavedStream};
 
 use crate::codec::{BLOCK_TOKENS, Role};
 use crate::error::{PagerError, Result};
@@ -139,7 +139,8 @@ impl<'pager> Conversations<'pager> {
                 for ((buffer, tensor), data) in stream.tensors.iter().zip(&block.data) {
                     let unit = stream.unit(tensor, place);
                     emptied.push(buffer.region.units(unit..unit + 1));
-                    let stored = data.map(|(address, degraded)| Stored { slot: slots[&address].clone(), degraded });
+                    let stored =
+                        data.map(|SavedData { address, degraded }| Stored { slot: slots[&address].clone(), degraded });
                     mapped.extend(stored.map(|stored| ((buffer.region.id, unit), stored)));
                 }
             }

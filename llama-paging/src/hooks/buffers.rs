@@ -16,6 +16,7 @@ use crate::residency::{Engine, Region, Units};
 use crate::stats::Unpaged;
 
 pub(crate) struct PagedBuffer {
+    /// Of the ggml buffer itself, and of its first byte.
     address: usize,
     base: usize,
     /// The address of its model or KV cache.

@@ -65,22 +65,27 @@ impl Selection {
     }
 }
 
+/// One run of a graph, behind the gate.
 pub(super) struct GraphPass {
     pass: Pass,
     /// Selections whose indices an earlier step computes.
     undecided: Vec<Selection>,
 }
 
+/// Walks a graph once, and lists what its steps need.
 #[derive(Default)]
-struct Survey {
+struct NeedFinder {
     paged: Vec<Arc<PagedBuffer>>,
     /// The scheduler's copies of tensors for other back ends, and their originals.
     copies: Vec<(Tensor, Tensor)>,
     needs: Vec<Need>,
     undecided: Vec<Selection>,
+    /// The blocks that writes to KV reach, by [`Selection::kv_key`].
     found: Vec<([usize; 5], Vec<Range<usize>>)>,
+    /// The size of the batch, as the widest matrix product shows it.
     tokens: usize,
     context: usize,
+    /// The buffers seen so far, each with its handle if it is a compute buffer.
     scratch: Vec<(ggml_backend_buffer_t, Option<Arc<dyn Scratch>>)>,
 }
 
@@ -88,8 +93,8 @@ impl GraphPass {
     /// # Safety
     /// The splits' tensors stay valid until the pass is dropped.
     pub unsafe fn begin(splits: &[llama_paging_split], call: Call) -> Result<Option<Self>> {
-        let mut survey = Survey { paged: buffers::all(), context: call.context, ..Survey::default() };
-        if survey.paged.is_empty() {
+        let mut finder = NeedFinder { paged: buffers::all(), context: call.context, ..NeedFinder::default() };
+        if finder.paged.is_empty() {
             return Ok(None);
         }
         let (mut step, mut after_norm) = (0, false);
@@ -97,26 +102,26 @@ impl GraphPass {
             // SAFETY: the caller's promise.
             unsafe {
                 for input in items(split.inputs, split.n_inputs) {
-                    survey.copy(step, Tensor::new(input.source), Tensor::new(input.copy));
+                    finder.copy(step, Tensor::new(input.source), Tensor::new(input.copy));
                 }
                 step += 1;
                 for node in items(split.nodes, split.n_nodes).iter().map(|&node| Tensor::new(node)) {
                     // The back end fuses a norm with its scaling, so no cut may come between them.
-                    survey.node(step - usize::from(after_norm && node.op == ggml::GGML_OP_MUL), node);
+                    finder.node(step - usize::from(after_norm && node.op == ggml::GGML_OP_MUL), node);
                     (step, after_norm) = (step + 1, node.op == ggml::GGML_OP_RMS_NORM);
                 }
             }
             after_norm = false;
         }
-        if survey.needs.is_empty() {
+        if finder.needs.is_empty() {
             return Ok(None);
         }
-        let purpose = match survey.tokens {
+        let purpose = match finder.tokens {
             _ if call.updating => Purpose::Update,
             PREFILL_TOKENS.. => Purpose::Prefill,
             _ => Purpose::Question,
         };
-        Ok(Some(Self { pass: Engine::global().begin_pass(survey.needs, purpose)?, undecided: survey.undecided }))
+        Ok(Some(Self { pass: Engine::global().begin_pass(finder.needs, purpose)?, undecided: finder.undecided }))
     }
 
     /// Returns the end of the steps that may run, and whether [`GraphPass::release`] must follow them.
@@ -149,7 +154,7 @@ impl GraphPass {
     }
 }
 
-impl Survey {
+impl NeedFinder {
     fn buffer_of(&self, tensor: Tensor) -> Option<&Arc<PagedBuffer>> {
         let buffer = tensor.root().buffer;
         self.paged.iter().find(|paged| paged.is(buffer))

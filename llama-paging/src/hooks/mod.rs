@@ -72,6 +72,7 @@ fn guard<T>(on_failure: T, work: impl FnOnce() -> Result<T>) -> T {
     })
 }
 
+/// [`guard`] for a hook that returns nothing.
 fn notify(work: impl FnOnce(&'static std::sync::Arc<Engine>)) {
     guard((), || {
         work(Engine::global());

@@ -123,6 +123,7 @@ fn succeed(call: impl FnOnce() -> bool) -> Result<()> {
 
 impl<'a> Sequence<'a> {
     pub fn of(context: &'a mut LlamaContext<'_>, id: i32) -> Result<Self> {
+        // llama-cpp-2 keeps its pointer private, so the patched `llama_n_ctx` notes the one that it is given.
         let _ = context.n_ctx();
         // SAFETY: the call above noted the context, which is borrowed for as long as this value lives.
         unsafe {

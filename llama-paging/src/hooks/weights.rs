@@ -47,8 +47,8 @@ struct Weight {
     range: Range<usize>,
 }
 
-/// The tensors of one span. Norms and biases have none: they stay resident, since a cut before
-/// one would part operations that the back end fuses.
+/// The tensors of each span, by their layer and whether they are only looked up. Norms and biases are
+/// under `None`: they stay resident, since a cut before one would part operations that the back end fuses.
 type Groups = BTreeMap<Option<(Layer, bool)>, Vec<Weight>>;
 
 /// # Safety
@@ -221,7 +221,9 @@ fn repacker(buffer: ggml_backend_buffer_t, tensor: Tensor) -> Repack {
     // With no name, the patched back end does not log each piece.
     let template = Template(buffer, ggml::ggml_tensor { name: [0; _], ..*tensor });
     let apply = move |source: &[u8], out: &mut [u8]| {
-        let Template(buffer, mut piece) = *{ &template };
+        // Naming its fields alone would capture those, which are not `Send`.
+        let whole = &template;
+        let Template(buffer, mut piece) = *whole;
         assert!(source.len() == out.len() && out.len().is_multiple_of(piece.nb[1]));
         piece.ne = [piece.ne[0], (out.len() / piece.nb[1]) as i64, 1, 1];
         (piece.nb[2], piece.nb[3], piece.data) = (out.len(), out.len(), out.as_mut_ptr().cast());

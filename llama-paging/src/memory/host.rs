@@ -5,12 +5,13 @@
 //! committed are always zero.
 
 use std::ops::Range;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Mutex, PoisonError};
 
 use super::pages::{Mapping, page_size};
 use super::{Extent, FRAME, Fill, Memory, Release};
 use crate::error::Result;
+use crate::sync::lock;
 
 /// What a buffer holds, which decides whether bytes that are not committed may be read.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -58,10 +59,6 @@ impl HostMemory {
 
     pub fn base(&self) -> *mut u8 {
         self.mapping.pages.base
-    }
-
-    fn ledger(&self) -> std::sync::MutexGuard<'_, Ledger> {
-        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn pages_of(&self, bytes: &Range<usize>) -> Range<usize> {
@@ -119,7 +116,7 @@ impl Memory for HostMemory {
     }
 
     fn commit_cost(&self, extents: &[Extent]) -> u64 {
-        let ledger = self.ledger();
+        let ledger = lock(&self.ledger);
         let runs = self.page_runs(&byte_ranges(extents));
         let pages = runs.iter().flat_map(|run| &ledger.committed_bytes[self.pages_of(run)]);
         (pages.filter(|&&bytes| bytes == 0).count() * self.page) as u64
@@ -127,7 +124,7 @@ impl Memory for HostMemory {
 
     fn commit(&self, extents: &[Extent], _: Fill) -> Result<()> {
         let ranges = byte_ranges(extents);
-        let mut ledger = self.ledger();
+        let mut ledger = lock(&self.ledger);
         self.stop_trapping(&ranges)?;
 
         let mut fresh_frames = Vec::new();
@@ -162,7 +159,7 @@ impl Memory for HostMemory {
 
     fn release(&self, extents: &[Extent], why: Release) {
         let ranges = byte_ranges(extents);
-        let mut ledger = self.ledger();
+        let mut ledger = lock(&self.ledger);
         let mut freed: Vec<Range<usize>> = Vec::new();
         for bytes in &ranges {
             for page in self.pages_of(bytes) {

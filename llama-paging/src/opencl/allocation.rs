@@ -7,10 +7,10 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use super::driver::{Argument, Buffer, Grid, Queue, Shared};
 use super::error::{OpenClError, Result};
 use super::gpu::Gpu;
-use super::lock;
 use super::programs::Variant;
 use super::staging::PIECE;
 use crate::memory::Extent;
+use crate::sync::lock;
 
 /// Bytes that count towards a total until this is dropped.
 pub(super) struct Charge {

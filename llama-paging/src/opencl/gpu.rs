@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 
+use super::Options;
 use super::allocation::check_addresses;
 use super::driver::{Context, Facts, PAGE};
 use super::error::{OpenClError, Result};
@@ -12,7 +13,7 @@ use super::profile::Profile;
 use super::programs::Programs;
 use super::staging::Stock;
 use super::tuning::{Tuning, shortcoming};
-use super::{Options, lock};
+use crate::sync::lock;
 
 pub(super) struct Gpu {
     pub facts: Facts,
@@ -21,6 +22,7 @@ pub(super) struct Gpu {
     pub shares_memory: bool,
     pub programs: Programs,
     pub lanes: Pool,
+    /// Host memory that transfers to plain buffers pass through.
     pub pinned: Stock,
     /// Bytes of all allocations.
     pub allocated: Arc<AtomicU64>,

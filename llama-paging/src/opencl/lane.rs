@@ -7,8 +7,8 @@ use super::allocation::{Allocation, Charge};
 use super::driver::{Argument, Buffer, Grid, Queue, Timer};
 use super::error::Result;
 use super::gpu::Gpu;
-use super::lock;
 use super::programs::Variant;
+use crate::sync::lock;
 
 pub(super) struct Equipment {
     pub queue: Queue,

@@ -32,13 +32,15 @@ mod tuning;
 
 use std::fmt;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 pub use discovery::{DeviceInfo, devices};
 pub use error::OpenClError;
 use ggml::Registration;
 use llama_cpp_2::model::params::LlamaModelParams;
 pub use profile::KernelTime;
+
+use crate::sync::lock;
 
 /// Which device [`enable_with`] opens, and how.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -153,9 +155,4 @@ pub fn enable_with(options: &Options) -> Result<Device, OpenClError> {
     let device = Device { registration, index: registration.publish() };
     open.push((options.clone(), device));
     Ok(device)
-}
-
-/// No invariant here spans a call that can panic, so a poisoned lock is as good as any.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

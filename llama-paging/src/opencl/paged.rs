@@ -9,12 +9,13 @@ use std::sync::{Arc, Mutex};
 use super::allocation::{Allocation, Charge};
 use super::error::{OpenClError, Result};
 use super::gpu::Gpu;
+use super::kv_codec;
 use super::lane::Lane;
 use super::slab::Slab;
-use super::{kv_codec, lock};
 use crate::codec::{BlockShape, Format};
 use crate::error::Result as PagerResult;
 use crate::memory::{Extent, Fill, Memory, Release, Span, SpanKind};
+use crate::sync::lock;
 
 /// Where a kernel finds a byte of a buffer: the first three fields of `Tensor` in `kernels/tensor.cl`.
 #[derive(Clone, Copy, Default)]
@@ -27,7 +28,7 @@ pub(super) struct Place {
 
 pub(super) struct Paged {
     gpu: Arc<Gpu>,
-    spans: Vec<Region>,
+    spans: Vec<SpanIndex>,
     /// The bytes that each slab covers, in order.
     slabs: Vec<Range<usize>>,
     /// The block tables of all spans, as kernels see them.
@@ -36,7 +37,8 @@ pub(super) struct Paged {
     _counted: Charge,
 }
 
-struct Region {
+/// Where a span's slabs and blocks are listed.
+struct SpanIndex {
     span: Span,
     slabs: Range<usize>,
     /// Its part of the block tables.
@@ -70,7 +72,7 @@ fn slab_len(gpu: &Gpu, offset: usize, len: usize, block: usize) -> usize {
 
 impl Paged {
     pub fn new(gpu: &Arc<Gpu>, spans: &[Span]) -> Result<Self> {
-        let (mut regions, mut slabs, mut entries) = (Vec::new(), Vec::new(), 0);
+        let (mut indexed, mut slabs, mut entries) = (Vec::new(), Vec::new(), 0);
         for span in spans {
             let (first_slab, first_entry, Range { start, end }) = (slabs.len(), entries, span.range.clone());
             match span.kind {
@@ -84,7 +86,11 @@ impl Paged {
                     }
                 }
             }
-            regions.push(Region { span: span.clone(), slabs: first_slab..slabs.len(), entries: first_entry..entries });
+            indexed.push(SpanIndex {
+                span: span.clone(),
+                slabs: first_slab..slabs.len(),
+                entries: first_entry..entries,
+            });
         }
         let tables = (entries > 0).then(|| Allocation::new(gpu, entries * 8)).transpose()?;
         let tables = tables.map(|tables| (Charge::new(&gpu.overhead, tables.cost()), tables));
@@ -97,7 +103,7 @@ impl Paged {
         };
         Ok(Self {
             gpu: gpu.clone(),
-            spans: regions,
+            spans: indexed,
             slabs,
             tables,
             state: Mutex::new(state),
@@ -106,7 +112,7 @@ impl Paged {
     }
 
     fn span_of(&self, offset: usize) -> usize {
-        self.spans.partition_point(|region| region.span.range.start <= offset).saturating_sub(1)
+        self.spans.partition_point(|index| index.span.range.start <= offset).saturating_sub(1)
     }
 
     fn slab_of(&self, offset: usize) -> usize {
@@ -165,7 +171,7 @@ impl Paged {
 
     /// Enters the blocks of an extent in the table, or takes them out.
     fn enter(&self, state: &mut State, extent: Extent, present: bool) {
-        let Region { span, entries, .. } = &self.spans[self.span_of(extent.offset)];
+        let SpanIndex { span, entries, .. } = &self.spans[self.span_of(extent.offset)];
         if let SpanKind::Blocks { block_bytes } = span.kind {
             let first = entries.start + (extent.offset - span.range.start) / block_bytes;
             state.present[first..][..extent.len.div_ceil(block_bytes)].fill(present);
@@ -187,7 +193,7 @@ impl Paged {
 
     /// Where the next kernel of `lane` finds `offset`. Brings the device's block table up to date.
     pub fn place(&self, lane: &mut Lane, offset: usize) -> Result<Place> {
-        let Region { span: Span { range, kind }, slabs, entries } = &self.spans[self.span_of(offset)];
+        let SpanIndex { span: Span { range, kind }, slabs, entries } = &self.spans[self.span_of(offset)];
         let within = (offset - range.start) as u64;
         lock(&self.state).damage.clone().map_or(Ok(()), Err)?;
         let (&SpanKind::Blocks { block_bytes }, Some((_, tables))) = (kind, &self.tables) else {
@@ -217,7 +223,7 @@ impl Paged {
 
     /// A block that is not committed reads as zeros, whatever its slab holds.
     fn blank_absent_blocks(&self, extent: Extent, out: &mut [u8]) {
-        let Region { span, entries, .. } = &self.spans[self.span_of(extent.offset)];
+        let SpanIndex { span, entries, .. } = &self.spans[self.span_of(extent.offset)];
         let SpanKind::Blocks { block_bytes } = span.kind else { return };
         let state = lock(&self.state);
         for (range, strip) in extent.ranges().zip(out.chunks_mut(extent.len.max(1))) {

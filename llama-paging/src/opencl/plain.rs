@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex};
 use super::allocation::Allocation;
 use super::error::{OpenClError, Result};
 use super::gpu::Gpu;
-use super::lock;
 use crate::memory::Scratch;
+use crate::sync::lock;
 
 pub(super) struct Plain {
     gpu: Arc<Gpu>,

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 
-use super::lock;
+use crate::sync::lock;
 
 /// What one kernel did during [`Device::profile`](super::Device::profile).
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -10,8 +10,8 @@ use twox_hash::XxHash3_64;
 
 use super::driver::{Context, Facts, Kernel, Program};
 use super::error::{OpenClError, Result};
-use super::lock;
 use super::tuning::Style;
+use crate::sync::lock;
 
 const MOST_CONSTANTS: usize = 5;
 

@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex, OnceLock};
 use super::allocation::{Allocation, Charge};
 use super::error::Result;
 use super::gpu::Gpu;
-use super::lock;
 use crate::memory::Extent;
+use crate::sync::lock;
 
 pub(super) struct Slab {
     len: usize,

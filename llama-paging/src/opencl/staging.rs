@@ -11,7 +11,7 @@ use super::allocation::{Allocation, Charge};
 use super::driver::{Context, Pinned, Queue};
 use super::error::Result;
 use super::gpu::Gpu;
-use super::lock;
+use crate::sync::lock;
 
 /// The most that one transfer should take on.
 pub(super) const PIECE: usize = 2 << 20;

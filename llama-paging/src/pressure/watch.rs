@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -83,13 +83,8 @@ impl Watch {
 
     /// Subscribes to events of a cgroup v1, each given as a file of the cgroup and its argument.
     pub fn cgroup_events(cgroup: &Path, events: impl IntoIterator<Item = (&'static str, String)>) -> io::Result<Self> {
-        // SAFETY: the call takes no pointer.
-        let fd = unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) };
-        if fd < 0 {
-            return Err(io::Error::last_os_error());
-        }
-        // SAFETY: the descriptor is new, and nothing else owns it.
-        let file = unsafe { File::from_raw_fd(fd) };
+        let file = File::from(event_counter()?);
+        let fd = file.as_raw_fd();
         let mut control = File::options().write(true).open(cgroup.join("cgroup.event_control"))?;
         for (name, argument) in events {
             let watched = File::open(cgroup.join(name))?;
@@ -109,6 +104,17 @@ impl Watch {
             },
         }
     }
+}
+
+#[cfg(any(target_os = "linux", target_os = "android"))]
+fn event_counter() -> io::Result<OwnedFd> {
+    use rustix::event::{EventfdFlags, eventfd};
+    Ok(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)
+}
+
+#[cfg(not(any(target_os = "linux", target_os = "android")))]
+fn event_counter() -> io::Result<OwnedFd> {
+    Err(io::ErrorKind::Unsupported.into())
 }
 
 fn open_both_ways(path: &Path) -> io::Result<File> {

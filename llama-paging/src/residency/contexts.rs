@@ -96,7 +96,7 @@ impl Engine {
     }
 
     pub fn compute_end(&self, context: usize) {
-        let mut state = self.wait_for_staging(self.lock());
+        let mut state = self.lock();
         if state.timeline.finish() {
             let began = state.contexts.all.get(&context).and_then(|context| context.call_began);
             state.meter.finish_return(began.map_or(0.0, |began| began.elapsed().as_secs_f64()));

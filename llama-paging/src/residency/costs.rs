@@ -2,37 +2,34 @@
 
 use std::time::{Duration, Instant};
 
+use super::estimate::{Correction, PerByte};
 use crate::codec::{BLOCK_TOKENS, Format};
 use crate::config::PagerConfig;
 use crate::planner::Costs;
 use crate::restore::{self, Survey};
 
-/// Older measurements count for a third after this many more bytes.
-const MEMORY: f64 = 512e6;
 /// A shorter burst of reads measures latency and not speed.
 const LEAST_BURST: u64 = 8 << 20;
 
-/// A cost for each byte, averaged over recent bytes.
-#[derive(Clone, Copy)]
-struct PerByte {
-    cost: f64,
-    bytes: f64,
+/// The reads since flash was last idle.
+struct Burst {
+    start: Instant,
+    /// The process's time on cores at the start.
+    start_on_cores: f64,
+    bytes: u64,
 }
 
-impl PerByte {
-    /// A first guess, which a few real megabytes outweigh.
-    fn guess(cost: f64) -> Self {
-        Self { cost: cost * 1e6, bytes: 1e6 }
+impl Burst {
+    fn begin() -> Self {
+        Self { start: Instant::now(), start_on_cores: restore::process_time(), bytes: 0 }
     }
+}
 
-    fn observe(&mut self, cost: f64, bytes: u64) {
-        let keep = (-(bytes as f64) / MEMORY).exp();
-        *self = Self { cost: self.cost * keep + cost, bytes: self.bytes * keep + bytes as f64 };
-    }
-
-    fn get(self) -> f64 {
-        self.cost / self.bytes
-    }
+/// What the planner expects of the coming return, in seconds.
+struct Forecast {
+    compute: f64,
+    /// What restoring adds to that.
+    delay: f64,
 }
 
 pub(super) struct Meter {
@@ -50,13 +47,12 @@ pub(super) struct Meter {
     read_time: PerByte,
     /// One core's time to put a byte in place, by the format that it was held in.
     restore_time: [PerByte; 5],
+    /// Encoded bytes for each decoded one, by format.
     size: [PerByte; 5],
-    /// When reads were last all idle, by the clock and by the process's time on cores, and the bytes since.
-    burst: (Instant, f64, u64),
-    /// The planner's time for the coming return, unless a prefetch has made it void.
-    pub forecast: Option<f64>,
-    /// Real returns over forecasts. It covers what the model does not see, such as a virtual disk's work.
-    pub correction: f64,
+    burst: Burst,
+    /// `None` if a prefetch has made it void.
+    forecast: Option<Forecast>,
+    correction: Correction,
     /// Seconds of compute: of the latest short pass, and of the one that ended the last return.
     question_seconds: f64,
     return_seconds: f64,
@@ -76,12 +72,13 @@ impl Default for Meter {
             compute_threads: 1,
             format: Format::Lossless,
             read_time: PerByte::guess(1e-9),
-            restore_time: [PerByte::guess(1e-9); 5],
+            restore_time: [1e-9; 5].map(PerByte::guess),
+            // Raw, LZ4, lossless, Q8 and Q4, on the KV of a real model.
             size: [1.0, 1.0, 0.87, 0.54, 0.3].map(PerByte::guess),
-            burst: (Instant::now(), 0.0, 0),
+            burst: Burst::begin(),
             forecast: None,
             asked: false,
-            correction: 1.0,
+            correction: Correction::default(),
             question_seconds: 0.0,
             return_seconds: 0.0,
         }
@@ -102,17 +99,18 @@ impl Meter {
 
     pub fn note_survey(&mut self, survey: Survey) {
         (self.depth, self.flash_measured) = (survey.depth, true);
-        self.read_time = PerByte { cost: survey.seconds, bytes: survey.bytes as f64 };
+        self.read_time = PerByte::guess(survey.seconds / survey.bytes as f64);
+        self.read_time.observe(survey.seconds, survey.bytes);
     }
 
     pub fn reads_began(&mut self) {
-        self.burst = (Instant::now(), restore::process_time(), 0);
+        self.burst = Burst::begin();
     }
 
     pub fn note_read(&mut self, bytes: u64, last_in_flight: bool) {
         self.bytes_read += bytes;
-        self.burst.2 += bytes;
-        let (start, start_on_cores, bytes) = self.burst;
+        self.burst.bytes += bytes;
+        let Burst { start, start_on_cores, bytes } = self.burst;
         if last_in_flight && bytes >= LEAST_BURST {
             // With the cores busy, reads are slow for want of one, which says nothing against flash.
             let seconds = start.elapsed().as_secs_f64();
@@ -138,12 +136,26 @@ impl Meter {
         self.question_seconds = seconds;
     }
 
+    /// Takes the planner's times for the coming return and for its compute alone, and gives the time to expect.
+    pub fn expect_return(&mut self, planned: Duration, compute: f64) -> Duration {
+        let delay = (planned.as_secs_f64() - compute).max(0.0);
+        self.forecast = Some(Forecast { compute, delay });
+        Duration::try_from_secs_f64(compute + self.correction.apply(delay)).unwrap_or(Duration::MAX)
+    }
+
+    pub fn forget_forecast(&mut self) {
+        self.forecast = None;
+    }
+
     /// `seconds` is how long the call took.
     pub fn finish_return(&mut self, seconds: f64) {
-        // The first forecast knows nothing of the questions that the app asks.
-        if let Some(forecast) = self.forecast.take().filter(|_| self.asked && self.return_seconds > 0.0) {
-            let surprise = seconds / (forecast * self.correction);
-            self.correction = (self.correction * surprise.clamp(0.6, 1.6).sqrt()).clamp(0.25, 4.0);
+        // Nothing is learnt from a forecast that knew of no question, or from a delay that is lost in the compute.
+        if let Some(Forecast { compute, delay }) = self.forecast.take()
+            && self.asked
+            && compute > 0.0
+            && delay > compute / 10.0
+        {
+            self.correction.observe(delay, seconds - compute);
         }
         self.return_seconds = self.question_seconds;
     }

@@ -10,19 +10,34 @@
 //!
 //! One lock guards all the bookkeeping, and no data moves while it is held. Nothing here knows of
 //! tensors: `hooks` turns llama.cpp's calls into [`Need`]s.
+//!
+//! Each module adds one job to the same two types. A method of `State` runs under the lock, and a
+//! method of [`Engine`] takes the lock, and may let go of it or wait.
+//!
+//! | to follow | read |
+//! |---|---|
+//! | what is known of a unit | `region` |
+//! | a decode | `needs`, `pass`, then `queue`, `workers` and `staging` |
+//! | an eviction | `evict`, `placement`, then `save` |
+//! | a budget | `budget` |
+//! | a context's cells, compute buffers and saved blocks | `cells`, `contexts`, `durable` |
+//! | what is measured and reported | `costs`, `estimate`, `upkeep`, `report` |
 
+mod budget;
 mod cells;
 mod contexts;
 mod costs;
 mod durable;
+mod estimate;
 mod evict;
 mod needs;
 mod pass;
+mod placement;
 mod queue;
 mod region;
 mod report;
-mod room;
 mod save;
+mod staging;
 mod sync;
 #[cfg(test)]
 mod tests;
@@ -43,6 +58,7 @@ use queue::Queue;
 pub(crate) use region::{Blob, Kind, KvBlock, Origin, Part, Region, RegionId, Units};
 use region::{Residence, Unit, UnitId};
 use report::Timeline;
+use staging::Staging;
 use sync::{Condvar, Mutex, MutexGuard};
 
 use crate::config::PagerConfig;
@@ -81,23 +97,26 @@ struct State {
     soft_budget: Option<u64>,
     regions: BTreeMap<RegionId, Entry>,
     contexts: Contexts,
+    /// The running passes, each by its number in `passes_begun`.
     passes: BTreeMap<u64, Progress>,
     passes_begun: u64,
     queue: Queue,
     /// What to evict next under the budget, cheapest first. Entries may be stale.
     victims: VecDeque<UnitId>,
     evicting: bool,
+    /// How many evictions have finished.
     evictions: u64,
     upkeep_running: bool,
+    /// The size of the compressed tier.
     blob_bytes: u64,
-    /// What running jobs may have allocated to pass data through.
-    staging_bytes: u64,
+    staging: Staging,
     /// By the address of the buffer or context that owns it.
     unpaged: Vec<(usize, Unpaged)>,
     meter: Meter,
     timeline: Timeline,
 }
 
+/// A region, and the state of each of its parts.
 struct Entry {
     region: Arc<Region>,
     units: Vec<Unit>,
@@ -128,23 +147,25 @@ impl Engine {
         self.lock().settings.clone()
     }
 
+    /// Starts serving a pager.
     pub fn attach(&self, settings: Settings) -> Result<()> {
         let meter = Meter::calibrated(&settings.config);
         let mut state = self.lock();
         if state.settings.is_some() {
             return Err(PagerError::AlreadyExists);
         }
-        state.set_budgets(settings.config.budget, None);
+        state.reset_budget(settings.config.budget);
         state.settings = Some(Arc::new(settings));
         state.meter = meter;
         state.timeline.restart();
         Ok(())
     }
 
+    /// Lifts the budget and stops upkeep. What is evicted can still be restored.
     pub fn detach(&self) {
         let mut state = self.lock();
         state.settings = None;
-        state.set_budgets(None, None);
+        state.reset_budget(None);
         self.rest.notify_all();
         self.changed.notify_all();
         drop(self.wait_while(state, |state| state.upkeep_running && state.settings.is_none()));
@@ -222,14 +243,14 @@ impl State {
         self.settings.as_ref().map_or(0, |settings| settings.store.resident_bytes())
     }
 
-    /// Everything resident but the staging of running jobs, for which a budget sets memory aside.
+    /// Everything resident but staging, for which a budget sets memory aside.
     fn held_bytes(&self) -> u64 {
         let units: u64 = self.regions.values().map(|entry| entry.region.memory.resident_bytes()).sum();
         units + self.blob_bytes + self.scratch_bytes() + self.store_resident_bytes()
     }
 
     fn resident_bytes(&self) -> u64 {
-        self.held_bytes() + self.staging_bytes
+        self.held_bytes() + self.staging.bytes()
     }
 
     /// Each stretch of `ids` that lies in one region, with its extents.

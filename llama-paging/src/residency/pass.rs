@@ -33,6 +33,7 @@ pub(crate) enum Gate {
     Undecided,
 }
 
+/// One run through a list of needs. Dropping it lets go of all that it holds.
 pub(crate) struct Pass {
     engine: Arc<Engine>,
     id: u64,
@@ -52,8 +53,7 @@ impl Engine {
         let mut state = self.lock();
         state.passes_begun += 1;
         let id = state.passes_begun;
-        let (app, soft) = (state.app_budget, state.soft_budget);
-        state.set_budgets(app, soft);
+        state.settle_budget();
         if purpose != Purpose::Transfer {
             state.check_budget(state.budget)?;
             state.choose_what_stays(&needs);
@@ -67,14 +67,13 @@ impl Engine {
             }
             state.note_stall(Layer::Input, start);
         }
-        let (pinned, borrowed) = Default::default();
         Ok(Pass {
             engine: self.clone(),
             id,
             purpose,
-            pinned,
+            pinned: Vec::new(),
             pinned_on_host: 0,
-            borrowed,
+            borrowed: Vec::new(),
             running_since: None,
             compute_seconds: 0.0,
         })

@@ -21,9 +21,9 @@ pub(super) enum Priority {
     Prefetch,
 }
 
-/// Flash and the compressed tier are restored side by side.
+/// Each has a queue of its own, so that flash and the compressed tier are restored side by side.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Lane {
+pub(super) enum Source {
     Flash,
     Compressed,
 }
@@ -32,12 +32,12 @@ pub(super) enum Lane {
 pub(super) struct Queue {
     /// What a prefetch has yet to admit.
     pub prefetch: VecDeque<Units>,
-    /// By priority and lane. A unit may be listed more than once, or be no longer queued.
+    /// By priority and source. A unit may be listed more than once, or be no longer queued.
     admitted: [[VecDeque<UnitId>; 2]; 3],
+    /// Restore threads, and those of them that wait for a job.
     pub workers: usize,
     pub waiting: usize,
-    /// Threads that have kept staging memory for their next job.
-    pub stocked: usize,
+    /// Jobs in all, those that are reading flash, and those that come from the compressed tier.
     pub running: usize,
     pub reading: usize,
     pub decoding: usize,
@@ -49,8 +49,8 @@ pub(super) struct Queue {
 }
 
 impl State {
-    fn lane_of(&self, id: UnitId) -> Lane {
-        if self[id].blob.is_some() { Lane::Compressed } else { Lane::Flash }
+    fn source_of(&self, id: UnitId) -> Source {
+        if self[id].blob.is_some() { Source::Compressed } else { Source::Flash }
     }
 
     fn is_queued(&self, id: UnitId) -> bool {
@@ -59,8 +59,8 @@ impl State {
 
     pub(super) fn enqueue(&mut self, ids: &[UnitId], priority: Priority) {
         for &id in ids {
-            let lane = self.lane_of(id);
-            self.queue.admitted[priority as usize][lane as usize].push_back(id);
+            let source = self.source_of(id);
+            self.queue.admitted[priority as usize][source as usize].push_back(id);
         }
     }
 
@@ -74,6 +74,7 @@ impl State {
         self.queue.prefetch.clear();
         self.queue.failure = None;
         self.take_spent(usize::MAX);
+        self.staging.free_idle();
         self.drop_all_claims();
         let queued = self.units().filter(|(_, _, unit)| unit.residence == Residence::Queued && unit.pins == 0);
         self.release(&queued.map(|(id, ..)| id).collect::<Vec<_>>());
@@ -133,24 +134,24 @@ impl State {
     }
 
     /// The next job that may start now.
-    pub(super) fn next_job(&mut self) -> Option<(Units, Lane)> {
+    pub(super) fn next_job(&mut self) -> Option<(Units, Source)> {
         for priority in 0..self.queue.admitted.len() {
-            for lane in [Lane::Flash, Lane::Compressed] {
-                let listed = |state: &Self| state.queue.admitted[priority][lane as usize].front().copied();
-                while listed(self).is_some_and(|id| !self.is_queued(id) || self.lane_of(id) != lane) {
-                    self.queue.admitted[priority][lane as usize].pop_front();
+            for source in [Source::Flash, Source::Compressed] {
+                let listed = |state: &Self| state.queue.admitted[priority][source as usize].front().copied();
+                while listed(self).is_some_and(|id| !self.is_queued(id) || self.source_of(id) != source) {
+                    self.queue.admitted[priority][source as usize].pop_front();
                 }
-                let has_thread = match lane {
-                    Lane::Flash => self.queue.reading < self.meter.depth,
-                    Lane::Compressed => self.queue.decoding < self.meter.cores,
+                let has_thread = match source {
+                    Source::Flash => self.queue.reading < self.meter.depth,
+                    Source::Compressed => self.queue.decoding < self.meter.cores,
                 };
                 let Some(first) = listed(self).filter(|_| has_thread) else { continue };
                 let from_model = |id: UnitId| self[id].in_model_file;
                 let job = self.grow_job(first, |id| {
-                    self.is_queued(id) && self.lane_of(id) == lane && from_model(id) == from_model(first)
+                    self.is_queued(id) && self.source_of(id) == source && from_model(id) == from_model(first)
                 });
                 if let Some(units) = job {
-                    return Some((units, lane));
+                    return Some((units, source));
                 }
             }
         }
@@ -168,15 +169,18 @@ impl State {
         fits(end).then(|| region.units(first.index..end))
     }
 
-    pub(super) fn start_job(&mut self, units: &Units, lane: Lane) -> Job {
+    pub(super) fn start_job(&mut self, units: &Units, source: Source) -> Job {
         let region = self.region(units.region).clone();
         self[units].iter_mut().for_each(|unit| unit.residence = Residence::Loading);
-        self.staging_bytes += region.staging(units.range.clone());
+        self.staging.reserve(region.staging(units.range.clone()));
         self.queue.running += 1;
-        if lane == Lane::Flash && self.queue.reading == 0 {
+        if source == Source::Flash && self.queue.reading == 0 {
             self.meter.reads_began();
         }
-        *if lane == Lane::Flash { &mut self.queue.reading } else { &mut self.queue.decoding } += 1;
+        match source {
+            Source::Flash => self.queue.reading += 1,
+            Source::Compressed => self.queue.decoding += 1,
+        }
         let origins = self[units].iter().map(|unit| unit.origin().expect("an absent unit has a copy"));
         Job { first: units.range.start, origins: origins.collect(), region }
     }
@@ -187,7 +191,7 @@ impl State {
     }
 
     pub(super) fn finish_job(&mut self, units: &Units, job: &Job, outcome: Result<Vec<u64>>) {
-        self.staging_bytes -= job.region.staging(units.range.clone());
+        self.staging.unreserve(job.region.staging(units.range.clone()));
         self.queue.running -= 1;
         match outcome {
             Ok(checksums) => {
@@ -238,10 +242,11 @@ impl Engine {
         let runs = runs.map(|run| Units { region: run[0].1.region, range: run[0].1.index..run[0].1.index + run.len() });
         state.queue.prefetch = runs.collect();
         state.queue.failure = None;
-        state.meter.forecast = None;
+        state.meter.forget_forecast();
         self.pump(&mut state);
     }
 
+    /// Whether restore threads are at work, with no core that compute leaves free.
     pub fn is_crowded(&self) -> bool {
         let state = self.lock();
         state.queue.running > 0 && state.meter.compute_threads >= state.meter.cores

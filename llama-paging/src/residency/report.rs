@@ -64,7 +64,7 @@ impl Engine {
             weight_bytes: resident(|region| !region.is_kv()),
             kv_bytes: resident(|region| region.is_kv()),
             compressed_bytes: state.blob_bytes,
-            scratch_bytes: state.scratch_bytes() + state.staging_bytes,
+            scratch_bytes: state.scratch_bytes() + state.staging.bytes(),
             page_cache_bytes: state.store_resident_bytes(),
             device_bytes: resident(|region| region.memory.is_device()),
             working_set_bytes: state.working_set_bytes(),

@@ -84,6 +84,13 @@ impl State {
     }
 }
 
+/// A job that has marked its units as being saved, and what is to become of them afterwards.
+pub(super) struct ClaimedCopy {
+    units: Units,
+    action: Move,
+    job: SaveJob,
+}
+
 /// Moves that threads share out among themselves, and the first failure.
 struct Backlog {
     moves: VecDeque<(UnitId, Move)>,
@@ -154,7 +161,7 @@ impl Engine {
         while let Ok(mut shared) = backlog.lock() {
             let Some(job) = self.claim_copy_job(&mut shared.moves) else { return };
             drop(shared);
-            let action = job.1;
+            let action = job.action;
             if let (Err(error), Ok(mut shared)) = (self.run_copy_job(job), backlog.lock()) {
                 // The rest of its kind would fail in the same way.
                 shared.moves.retain(|&(_, other)| other != action);
@@ -164,7 +171,7 @@ impl Engine {
     }
 
     /// Takes a job's worth off the front of `moves`, and marks its units.
-    pub(super) fn claim_copy_job(&self, moves: &mut VecDeque<(UnitId, Move)>) -> Option<(Units, Move, SaveJob)> {
+    pub(super) fn claim_copy_job(&self, moves: &mut VecDeque<(UnitId, Move)>) -> Option<ClaimedCopy> {
         let mut state = self.lock();
         let (units, action) = loop {
             let &(first, action) = moves.front()?;
@@ -195,15 +202,15 @@ impl Engine {
             region,
         };
         state[&units].iter_mut().for_each(|unit| unit.saving = true);
-        state.staging_bytes += job.region.staging(units.range.clone());
-        Some((units, action, job))
+        state.staging.reserve(job.region.staging(units.range.clone()));
+        Some(ClaimedCopy { units, action, job })
     }
 
-    pub(super) fn run_copy_job(self: &Arc<Self>, (units, action, job): (Units, Move, SaveJob)) -> Result<()> {
+    pub(super) fn run_copy_job(self: &Arc<Self>, ClaimedCopy { units, action, job }: ClaimedCopy) -> Result<()> {
         let copies = catch_panic(|| job.run());
         let mut state = self.lock();
         state[&units].iter_mut().for_each(|unit| unit.saving = false);
-        state.staging_bytes -= job.region.staging(units.range.clone());
+        state.staging.unreserve(job.region.staging(units.range.clone()));
         drop(job);
 
         let outcome = copies.map(|copies| {

@@ -158,7 +158,7 @@ fn explore(budget: Option<u64>, scenario: fn(&Arc<Engine>)) {
         let engine = Arc::new(Engine::default());
         let mut state = engine.lock();
         state.settings = Some(Arc::new(Settings { store: Store::scratch(&config).unwrap(), config }));
-        state.set_budgets(budget, None);
+        state.reset_budget(budget);
         (state.meter.cores, state.meter.depth) = (2, 2);
         drop(state);
         scenario(&engine);

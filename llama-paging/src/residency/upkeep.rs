@@ -93,7 +93,7 @@ impl Engine {
     }
 
     fn measure_flash<'a>(&'a self, mut state: Guard<'a>, file: &ModelFile) -> Guard<'a> {
-        state.staging_bytes += restore::SURVEY_STAGING;
+        state.staging.reserve(restore::SURVEY_STAGING);
         drop(state);
         let disturbed = || {
             let state = self.lock();
@@ -101,7 +101,7 @@ impl Engine {
         };
         let survey = restore::survey(file, &disturbed);
         let mut state = self.lock();
-        state.staging_bytes -= restore::SURVEY_STAGING;
+        state.staging.unreserve(restore::SURVEY_STAGING);
         match survey {
             Ok(Some(found)) => state.meter.note_survey(found),
             Ok(None) => {}

@@ -54,7 +54,7 @@ impl Origin {
     }
 }
 
-/// The staging memory of one restore thread.
+/// The staging memory of one restore.
 #[derive(Default)]
 pub(crate) struct Workspace {
     /// What comes from flash, where it cannot go straight into place.
@@ -64,8 +64,8 @@ pub(crate) struct Workspace {
 }
 
 impl Workspace {
-    pub fn is_empty(&self) -> bool {
-        self.read.0.is_none() && self.made.0.is_none()
+    pub fn footprint(&self) -> u64 {
+        self.read.0.iter().chain(&self.made.0).map(Buffer::footprint).sum()
     }
 }
 

@@ -9,7 +9,7 @@ use std::io::{IoSlice, IoSliceMut};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use space::Space;
 
@@ -18,6 +18,7 @@ use crate::config::PagerConfig;
 use crate::error::{PagerError, Result};
 use crate::fs::{self, ALIGNMENT, File};
 use crate::memory::Buffer;
+use crate::sync::lock;
 
 pub(crate) fn checksum(bytes: &[u8]) -> u64 {
     twox_hash::XxHash3_64::oneshot(bytes)
@@ -227,8 +228,4 @@ fn adjacent_runs(slots: &[Arc<Slot>]) -> impl Iterator<Item = Range<usize>> {
         Arc::ptr_eq(&before.store, &next.store) && before.address.range().end == next.address.offset
     });
     runs.scan(0, |start, run| Some(std::mem::replace(start, *start + run.len())..*start))
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -71,7 +71,7 @@ pub(in crate::opencl) fn all_devices() -> Result<Vec<Facts>> {
     cl3::load_library().as_ref().map_err(|error| OpenClError::NoLibrary(error.to_string()))?;
     // Some loaders and drivers are not safe against two first calls at once.
     static ONE_AT_A_TIME: std::sync::Mutex<()> = std::sync::Mutex::new(());
-    let _turn = crate::opencl::lock(&ONE_AT_A_TIME);
+    let _turn = crate::sync::lock(&ONE_AT_A_TIME);
     let platforms = match cl3::platform::get_platform_ids() {
         Ok(platforms) => platforms,
         Err(CL_PLATFORM_NOT_FOUND_KHR) => Vec::new(),

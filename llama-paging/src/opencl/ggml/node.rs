@@ -1,4 +1,4 @@
-//! A safe view of a ggml tensor.
+//! A safe view of a ggml tensor, with what a kernel needs to know of it.
 
 use std::ffi::CStr;
 use std::ops::Deref;

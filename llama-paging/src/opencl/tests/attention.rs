@@ -108,6 +108,8 @@ fn other_head_sizes_and_lengths() {
             for (tokens, cells) in [(20, 768), (77, 768), (77, 784)] {
                 check(device, Case { head, tokens, cells, streams: 2, window: 500, holes: &[1], ..BASE });
             }
+            check(device, Case { head, tokens: 77, cells: 768, cap: 2.0, ..BASE });
+            check(device, Case { head, cells: 768, masked: false, ..BASE });
         }
     }
 }

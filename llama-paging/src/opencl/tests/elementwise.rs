@@ -2,14 +2,15 @@ use llama_cpp_sys_2::*;
 
 use super::harness::{agrees, op, run};
 use super::{both, native};
-use crate::opencl::{OpenClError, lock};
+use crate::opencl::OpenClError;
+use crate::sync::lock;
 
 const SHAPE: [usize; 4] = [21, 4, 3, 2];
 
 #[test]
 fn sums_and_products_broadcast() {
     for other in [SHAPE, [21, 1, 1, 1], [1, 4, 1, 1], [21, 2, 3, 1]] {
-        agrees(native(), "a * (a + b)", 0.0, |b| {
+        agrees(native(), "(x + y) * y", 0.0, |b| {
             let (x, y) = (b.floats(SHAPE), b.floats(other));
             let sum = op!(b, ggml_add(x, y));
             op!(b, ggml_mul(sum, y))

@@ -10,10 +10,11 @@ use std::sync::Arc;
 use super::{Engine, Guard, Need, Residence, State, Unit, UnitId, device_staging_bytes};
 use crate::error::{PagerError, Result};
 use crate::planner::Tier;
-use crate::stats::Layer;
+use crate::stats::{EvictReport, Layer};
 
 /// Enough to keep flash busy while resident layers compute.
 const WINDOW: u64 = 32 << 20;
+/// Enough for a few reads in flight.
 const MOST_STAGING: u64 = 16 << 20;
 /// How much more each pass's uses count than the last one's: a use fades by half in 70 passes.
 const HEAT_PER_PASS: f64 = 0.01;
@@ -52,9 +53,15 @@ impl State {
             + self.least_staging()
     }
 
-    pub(super) fn set_budgets(&mut self, app: Option<u64>, soft: Option<u64>) {
-        (self.app_budget, self.soft_budget) = (app, soft);
-        self.budget = app.into_iter().chain(soft.map(|soft| soft.max(self.least_budget()))).min();
+    /// Works out the bound in force. The soft budget never counts as less than a decode needs.
+    pub(super) fn settle_budget(&mut self) {
+        let soft = self.soft_budget.map(|soft| soft.max(self.least_budget()));
+        self.budget = self.app_budget.into_iter().chain(soft).min();
+    }
+
+    /// Starts afresh with the app's budget alone.
+    pub(super) fn reset_budget(&mut self, budget: Option<u64>) {
+        (self.app_budget, self.soft_budget, self.budget) = (budget, None, budget);
     }
 
     pub(super) fn check_budget(&self, budget: Option<u64>) -> Result<()> {
@@ -70,7 +77,8 @@ impl State {
     }
 
     pub(super) fn has_staging_room(&self, bytes: u64) -> bool {
-        bytes == 0 || self.budget.is_none_or(|budget| self.staging_bytes + bytes <= self.staging_allowance(budget))
+        bytes == 0
+            || self.budget.is_none_or(|budget| self.staging.lent_bytes() + bytes <= self.staging_allowance(budget))
     }
 
     /// The bound on [`State::held_bytes`].
@@ -78,6 +86,7 @@ impl State {
         self.budget.map(|budget| budget.saturating_sub(self.staging_allowance(budget) + device_staging_to_come()))
     }
 
+    /// What is left of the budget for weights and KV.
     pub(super) fn room_for_units(&self) -> Option<u64> {
         Some(self.ceiling()?.saturating_sub(self.floor_bytes() + self.contexts.scratch_bytes()))
     }
@@ -91,6 +100,7 @@ impl State {
         self.excess(bytes) == 0
     }
 
+    /// Warms the experts or rows of `need`. `now` grows with each pass, which fades all earlier uses at no cost.
     pub(super) fn note_use(&mut self, need: &Need) {
         if !need.undecided && self.region(need.units.region).parts[need.units.range.start].is_sparse() {
             let now = 1.0 + self.passes_begun as f64 * HEAT_PER_PASS;
@@ -120,6 +130,8 @@ impl State {
         let largest = in_layers.map(|(_, piece)| piece.0).max().unwrap_or(0);
         let mut left = room.saturating_sub((2 * largest + WINDOW.min(room / 8)).min(room));
         let mut pieces: Vec<_> = pieces.into_iter().collect();
+        // What is written is kept first, since streaming it would write flash for each token. Reversing the
+        // bits of a layer's number spreads the rest evenly, so that reading overlaps compute all the way.
         pieces.sort_by_key(|((layer, _), (bytes, needs))| {
             let spread = if let Layer::Block(index) = layer { index.reverse_bits() } else { u32::MAX };
             (!needs.iter().any(|need| need.write), *bytes <= largest, spread)
@@ -193,6 +205,50 @@ impl State {
 }
 
 impl Engine {
+    pub fn set_budget(self: &Arc<Self>, budget: Option<u64>) -> Result<EvictReport> {
+        let mut state = self.lock();
+        state.check_budget(budget)?;
+        state.app_budget = budget;
+        self.obey_budget(state)
+    }
+
+    pub fn set_soft_budget(self: &Arc<Self>, budget: Option<u64>) -> Result<EvictReport> {
+        let mut state = self.lock();
+        state.soft_budget = budget;
+        self.obey_budget(state)
+    }
+
+    fn obey_budget(self: &Arc<Self>, mut state: Guard<'_>) -> Result<EvictReport> {
+        state.settle_budget();
+        self.changed.notify_all();
+        let (resident, ceiling) = (state.resident_bytes(), state.ceiling());
+        match ceiling.filter(|&ceiling| state.held_bytes() > ceiling) {
+            Some(ceiling) => {
+                drop(state);
+                let mut report = self.evict_to(ceiling)?;
+                // A budget is on what is paged.
+                report.shortfall.take_if(|cause| matches!(cause, PagerError::NotPageable { .. }));
+                Ok(report)
+            }
+            None => Ok(EvictReport {
+                resident_before: resident,
+                resident_after: resident,
+                written_bytes: 0,
+                elapsed: Default::default(),
+                predicted_return: Default::default(),
+                shortfall: None,
+            }),
+        }
+    }
+
+    pub fn app_budget(&self) -> Option<u64> {
+        self.lock().app_budget
+    }
+
+    pub fn least_budget(&self) -> u64 {
+        self.lock().least_budget()
+    }
+
     /// Evicts whatever it takes for `needs`, whose units the caller has pinned, to fit the budget.
     /// `false` if other threads hold what would have to go.
     pub(super) fn make_room<'a>(
@@ -221,8 +277,8 @@ impl Engine {
                 let moving = state.units().any(|(_, _, unit)| unit.saving || unit.residence == Residence::Loading);
                 let stuck = all_pins == own_pins && !moving;
                 if stuck && state.app_budget != Some(budget) {
-                    let app = state.app_budget;
-                    state.set_budgets(app, Some(budget + excess));
+                    state.soft_budget = Some(budget + excess);
+                    state.settle_budget();
                     continue;
                 }
                 let too_small = PagerError::BudgetTooSmall { budget, least: budget + excess };

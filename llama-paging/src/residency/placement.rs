@@ -1,0 +1,114 @@
+//! Puts the units to the planner as items, and turns its answers into moves and forecasts.
+
+use std::cmp::Reverse;
+use std::time::Duration;
+
+use super::{Kind, Part, State, Unit, UnitId};
+use crate::codec::Format;
+use crate::planner::{self, Costs, Item, Tier};
+use crate::stats::Layer;
+
+/// What the planner is given, and the units behind each item.
+struct Inventory {
+    items: Vec<Item>,
+    members: Vec<Vec<UnitId>>,
+    costs: Costs,
+}
+
+/// A unit that holds something.
+struct Member<'a> {
+    id: UnitId,
+    part: &'a Part,
+    unit: &'a Unit,
+    tier: Tier,
+}
+
+impl Member<'_> {
+    /// Whether the two make one item, since neither frees memory without the other.
+    fn goes_with(&self, other: &Self) -> bool {
+        let key = |member: &Self| (member.part.layer, member.id.region, member.part.allocation, member.tier);
+        key(self) == key(other)
+    }
+}
+
+impl State {
+    /// Describes the dense weights and KV for which `include` holds. Each layer is a stage.
+    fn inventory(&self, compress: bool, include: impl Fn(UnitId) -> bool) -> Inventory {
+        let units = self.units().filter(|&(id, part, _)| !part.is_sparse() && include(id));
+        let mut units: Vec<_> =
+            units.filter_map(|(id, part, unit)| Some(Member { id, part, unit, tier: unit.tier()? })).collect();
+        // Within a layer, the first weights are needed before the KV.
+        units.sort_unstable_by_key(|member| (member.part.layer, member.id));
+        let (mut items, mut members, mut stages) = (Vec::new(), Vec::new(), Vec::<(Layer, u64)>::new());
+        for group in units.chunk_by(Member::goes_with) {
+            let layer = group[0].part.layer;
+            if stages.last().is_none_or(|&(last, _)| last != layer) {
+                stages.push((layer, 0));
+            }
+            let item = self.item(stages.len() - 1, group, compress);
+            stages[item.stage].1 += item.bytes;
+            items.push(item);
+            members.push(group.iter().map(|member| member.id).collect());
+        }
+        Inventory { items, members, costs: self.meter.costs(stages.iter().map(|&(_, bytes)| bytes)) }
+    }
+
+    fn item(&self, stage: usize, group: &[Member<'_>], compress: bool) -> Item {
+        let (first, mut item, mut compressed) = (&group[0], Item::new(stage, 0), 0);
+        for &Member { part, unit, .. } in group {
+            let size_in =
+                |tier| self.meter.encoded_size(self.format_in(tier, part, unit), part.bytes(), unit.used_cells);
+            item.bytes += part.bytes();
+            item.flash_bytes +=
+                unit.slot.as_ref().map_or(size_in(Tier::Flash), |slot| slot.address.padded_len() as u64);
+            item.flash_decodes |= !matches!(self.format_in(Tier::Flash, part, unit), Format::Raw | Format::Lz4);
+            compressed += if unit.blob.is_some() { unit.blob_bytes() } else { size_in(Tier::Compressed) };
+        }
+        if first.tier == Tier::Resident {
+            item.bytes += self.region(first.id.region).memory.slack(first.part.extent.offset);
+        }
+        let may_compress = first.tier == Tier::Compressed || (compress && first.part.kv().is_some());
+        Item { now: first.tier, compressed_bytes: may_compress.then_some(compressed), ..item }
+    }
+
+    /// Looked-up rows, then experts from the coldest: about `bytes` of them.
+    fn sparse_victims(&self, bytes: u64) -> Vec<(UnitId, Tier)> {
+        let held = self.units().filter(|(_, part, unit)| part.is_sparse() && unit.is_committed() && unit.is_idle());
+        let mut held: Vec<_> = held
+            .filter(|(_, _, unit)| unit.on_flash())
+            .map(|(id, part, unit)| (part.kind == Kind::Expert, unit.heat.to_bits(), Reverse(id)))
+            .collect();
+        held.sort_unstable();
+        let (mut moves, mut total) = (Vec::new(), 0);
+        for (_, _, Reverse(id)) in held {
+            if total >= bytes {
+                break;
+            }
+            total += self.part(id).bytes();
+            moves.push((id, Tier::Flash));
+        }
+        moves
+    }
+
+    /// The moves that should bring what is held down to `target`.
+    pub(super) fn plan_moves(&self, target: u64, compress: bool, can_write: bool) -> Vec<(UnitId, Tier)> {
+        let excess = self.held_bytes().saturating_sub(target);
+        let sparse = self.sparse_victims(excess);
+        if !sparse.is_empty() {
+            return sparse;
+        }
+        let Inventory { items, members, costs } =
+            self.inventory(compress, |id| self[id].is_idle() && (can_write || self[id].on_flash()));
+        let movable: u64 = items.iter().map(|item| item.bytes_in(item.now)).sum();
+        let plan = planner::plan(&items, &costs, movable.saturating_sub(excess));
+        let moved = (items.iter().zip(plan.tiers).zip(members)).filter(|((item, tier), _)| *tier != item.now);
+        moved.flat_map(|((_, tier), members)| members.into_iter().map(move |id| (id, tier))).collect()
+    }
+
+    /// The time to the next first token, from where everything is now. The meter later compares it with the real one.
+    pub(super) fn forecast_return(&mut self) -> Duration {
+        let Inventory { items, costs, .. } = self.inventory(false, |_| true);
+        let tiers: Vec<_> = items.iter().map(|item| item.now).collect();
+        self.meter.expect_return(planner::predict(&items, &costs, &tiers), costs.compute.iter().sum())
+    }
+}
