@@ -25,3 +25,11 @@ pub fn max_difference(expected: &[f32], actual: &[f32]) -> f32 {
     let differences = expected.iter().zip(actual).map(|(expected, actual)| (expected - actual).abs());
     differences.map(|difference| if difference.is_nan() { f32::INFINITY } else { difference }).fold(0.0, f32::max)
 }
+
+/// [`max_difference`] as a share of the largest expected value.
+#[track_caller]
+pub fn relative_difference(expected: &[f32], actual: &[f32]) -> f32 {
+    let largest = expected.iter().fold(0.0, |largest, value| value.abs().max(largest));
+    assert!(largest > 0.0, "the expected values are all zero");
+    max_difference(expected, actual) / largest
+}

@@ -1,4 +1,4 @@
-//! What tests share: the back end, the turn at the pager, models and scratch folders.
+//! What tests share: the back end, the right to the pager, models and scratch folders.
 
 use std::path::{Path, PathBuf};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
@@ -20,16 +20,16 @@ pub fn backend() -> &'static LlamaBackend {
 }
 
 /// The right to load models and to make the process's pager. Declare it first, so that it is dropped last.
-#[must_use = "the turn ends when this is dropped"]
-pub struct Turn {
+#[must_use = "the right ends when this is dropped"]
+pub struct Exclusive {
     _guard: MutexGuard<'static, ()>,
 }
 
 /// Waits until no other test has a pager or a model. Stock runs need it too: a pager takes every model that loads.
-pub fn turn() -> Turn {
-    static TURN: Mutex<()> = Mutex::new(());
+pub fn exclusive() -> Exclusive {
+    static LOCK: Mutex<()> = Mutex::new(());
     backend();
-    Turn { _guard: TURN.lock().unwrap_or_else(PoisonError::into_inner) }
+    Exclusive { _guard: LOCK.lock().unwrap_or_else(PoisonError::into_inner) }
 }
 
 /// A folder beside the test binary. `/tmp` will not do: it is often in RAM, where nothing can be evicted to.

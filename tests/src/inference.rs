@@ -3,6 +3,7 @@
 use std::num::NonZeroU32;
 use std::path::Path;
 
+use llama_cpp_sys_2::{LLAMA_FLASH_ATTN_TYPE_DISABLED, LLAMA_FLASH_ATTN_TYPE_ENABLED};
 use llama_paging::context::LlamaContext;
 use llama_paging::context::params::LlamaContextParams;
 use llama_paging::llama_batch::LlamaBatch;
@@ -32,6 +33,12 @@ pub fn context_params(cells: u32) -> LlamaContextParams {
     LlamaContextParams::default().with_n_ctx(NonZeroU32::new(cells)).with_n_threads(1).with_n_threads_batch(1)
 }
 
+/// [`context_params`] with flash attention on or off. With it off, V is stored transposed.
+pub fn flash_params(cells: u32, flash_attention: bool) -> LlamaContextParams {
+    let policy = if flash_attention { LLAMA_FLASH_ATTN_TYPE_ENABLED } else { LLAMA_FLASH_ATTN_TYPE_DISABLED };
+    context_params(cells).with_flash_attention_policy(policy)
+}
+
 /// Makes a context.
 #[track_caller]
 pub fn context(model: &LlamaModel, params: LlamaContextParams) -> LlamaContext<'_> {
@@ -40,8 +47,10 @@ pub fn context(model: &LlamaModel, params: LlamaContextParams) -> LlamaContext<'
 
 /// Seeded tokens that every test model has.
 pub fn tokens(seed: u64, count: usize) -> Vec<LlamaToken> {
+    /// A generated vocabulary starts with `<unk>` and four control tokens.
+    const SPECIAL: i32 = 5;
     let mut rng = SmallRng::seed_from_u64(seed);
-    (0..count).map(|_| LlamaToken(rng.random_range(5..Shape::TINY.vocabulary as i32))).collect()
+    (0..count).map(|_| LlamaToken(rng.random_range(SPECIAL..Shape::TINY.vocabulary as i32))).collect()
 }
 
 /// Appends tokens to sequence 0 and returns the last one's logits.

@@ -2,11 +2,11 @@
 
 use std::process::Command;
 
-use llama_paging_tests::{real_model_path, scratch, turn};
+use llama_paging_tests::{exclusive, real_model_path, scratch};
 
 /// The program's output, and the figures in it that are followed by "MiB".
 fn run(program: &str) -> (String, Vec<u64>) {
-    let (_turn, cache) = (turn(), scratch());
+    let (_exclusive, cache) = (exclusive(), scratch());
     let output = Command::new(program).arg(real_model_path()).arg(cache.path()).output().unwrap();
     assert!(output.status.success(), "{}: {}", output.status, String::from_utf8_lossy(&output.stderr));
     let text = String::from_utf8(output.stdout).unwrap();

@@ -189,7 +189,7 @@ impl Spec {
         Self { splits, ..self }
     }
 
-    /// The same with other weights.
+    /// The same with weights drawn from another seed.
     pub const fn with_seed(self, seed: u64) -> Self {
         Self { seed, ..self }
     }

@@ -12,6 +12,7 @@ const CHAT_TEMPLATE: &str = "{% for m in messages %}{{ '<|im_start|>' + m.role +
 
 pub(crate) fn describe(metadata: &mut Metadata, size: usize) {
     let control = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"].map(str::to_owned);
+    // The 26 words of one letter are among these, so the longer words start at that index.
     let characters = ('!'..='~').chain(['▁']).map(String::from);
     let (texts, types): (Vec<String>, Vec<i32>) =
         std::iter::once(("<unk>".to_owned(), llama::LLAMA_TOKEN_TYPE_UNKNOWN))

@@ -14,7 +14,7 @@ use crate::small;
 
 #[test]
 fn logits_outlive_an_eviction() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     assert_like_stock("logits", |evict| {
         let model = load(small(Family::Llama));
         let mut context = context(&model, context_params(256));
@@ -28,7 +28,7 @@ fn logits_outlive_an_eviction() {
 
 #[test]
 fn a_decoder_gives_embeddings() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     for pooling in [LlamaPoolingType::None, LlamaPoolingType::Last] {
         assert_like_stock(format!("{pooling:?}"), |evict| {
             let model = load(small(Family::Qwen3));
@@ -53,7 +53,7 @@ fn a_decoder_gives_embeddings() {
 
 #[test]
 fn a_lora_adapter_is_loaded_set_and_removed() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     for weights in [Weights::F16, Weights::Q4_0] {
         let spec = small(Family::Llama).with_weights(weights);
         assert_like_stock(format!("{weights:?}"), |evict| {
@@ -74,7 +74,7 @@ fn a_lora_adapter_is_loaded_set_and_removed() {
 
 #[test]
 fn sampling_follows_a_grammar() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     assert_like_stock("grammar", |evict| {
         let model = load(small(Family::Llama));
         let mut context = context(&model, context_params(256));
@@ -95,7 +95,7 @@ fn sampling_follows_a_grammar() {
 /// Such samplers are part of the graph, and have buffers of their own.
 #[test]
 fn samplers_run_on_the_back_end() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     assert_like_stock("samplers", |evict| {
         let model = load(small(Family::Llama));
         let chain = LlamaSampler::chain_simple([LlamaSampler::top_k(40), LlamaSampler::dist(7)]);
@@ -115,7 +115,7 @@ fn samplers_run_on_the_back_end() {
 
 #[test]
 fn a_full_context_is_an_error_and_stays_usable() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     assert_like_stock("full", |evict| {
         let model = load(small(Family::Llama));
         let mut context = context(&model, context_params(256));
@@ -133,7 +133,7 @@ fn a_full_context_is_an_error_and_stays_usable() {
 
 #[test]
 fn loading_reports_progress_and_can_be_cancelled() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let (pager, path) = (pager(), model_path(small(Family::Llama)));
     let seen = Rc::new(RefCell::new(Vec::new()));
     let record = Rc::clone(&seen);
@@ -151,7 +151,7 @@ fn loading_reports_progress_and_can_be_cancelled() {
 
 #[test]
 fn loading_without_weights_pages_nothing() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let (pager, path) = (pager(), model_path(small(Family::Llama).with_weights(Weights::Q4_0)));
     let defaults = LlamaModelParams::default;
     for params in [defaults().with_vocab_only(true), defaults().with_use_mmap(false).with_no_alloc(true)] {
@@ -164,7 +164,7 @@ fn loading_without_weights_pages_nothing() {
 
 #[test]
 fn a_truncated_model_fails_to_load() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let (pager, folder) = (pager(), scratch());
     let path = small(Family::Llama).write(&folder).unwrap();
     let file = std::fs::File::options().write(true).open(&path).unwrap();

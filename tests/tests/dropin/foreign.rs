@@ -48,13 +48,15 @@ fn talk(between: impl Fn()) -> Vec<f32> {
 
 #[test]
 fn foreign_memory_keeps_working_beside_paged_memory() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let expected = talk(|| {});
     let pager = pager();
     let logits = talk(|| {
         pager.evict_to(0).unwrap();
         let (unpaged, stats) = (pager.unpaged(), pager.stats());
-        let ffn_bytes = 2 * 3 * 256 * 256 * 2;
+        // Three F16 matrices in each layer.
+        let Shape { layers, width, ffn, .. } = small(Family::Llama).shape;
+        let ffn_bytes = (layers * 3 * width * ffn * 2) as u64;
         assert!(
             matches!(&unpaged[..], [one] if one.reason.contains("Elsewhere") && one.bytes >= ffn_bytes),
             "{unpaged:?}"

@@ -14,7 +14,7 @@ fn logits_of(path: &Path, prompt: usize) -> Vec<f32> {
 
 #[test]
 fn every_family_is_deterministic_and_remembers_its_first_token() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     for family in Family::DECODERS {
         let model = load(Spec::tiny(family));
         let run = |prompt: &[_]| decode(&mut context(&model, context_params(512)), prompt);
@@ -28,7 +28,7 @@ fn every_family_is_deterministic_and_remembers_its_first_token() {
 
 #[test]
 fn logits_depend_on_every_part_of_the_file() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     for family in Family::DECODERS {
         let (folder, spec) = (scratch(), Spec::tiny(family).with_tied(true));
         let path = spec.write(&folder).unwrap();
@@ -48,7 +48,7 @@ fn logits_depend_on_every_part_of_the_file() {
 #[test]
 fn every_weight_type_approximates_the_same_model() {
     use Weights::*;
-    let _turn = turn();
+    let _exclusive = exclusive();
     let spec = Spec::tiny(Family::Qwen3).with_shape(Shape { layers: 1, ..Shape::TINY });
     let run = |weights| logits_of(&model_path(spec.with_weights(weights)), 8);
     let exact = run(F32);
@@ -62,14 +62,14 @@ fn every_weight_type_approximates_the_same_model() {
 
 #[test]
 fn splitting_keeps_the_weights() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let spec = Spec::tiny(Family::Llama).with_shape(Shape { layers: 1, vocabulary: 4099, ..Shape::TINY });
     assert_identical(&logits_of(&model_path(spec), 8), &logits_of(&model_path(spec.with_splits(3)), 8), "3 splits");
 }
 
 #[test]
 fn any_text_survives_the_vocabulary() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let model = load(Spec::tiny(Family::Llama));
     let text = "A cab, naïve\n\t— 日本語 🦙".as_bytes();
     assert_eq!(model.vocab().detokenize(&model.vocab().tokenize(text, false, false), false, false), text);
@@ -77,7 +77,7 @@ fn any_text_survives_the_vocabulary() {
 
 #[test]
 fn the_writer_names_what_is_wrong_and_leaves_no_file() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let folder = scratch();
     let create =
         |tensors: &[TensorInfo]| GgufWriter::create(folder.path().join("a.gguf"), &Metadata::default(), tensors);

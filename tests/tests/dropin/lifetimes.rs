@@ -17,7 +17,7 @@ fn talk(model: &llama_paging::model::LlamaModel, between: impl FnMut()) -> Vec<f
 
 #[test]
 fn the_pager_is_dropped_while_everything_is_evicted() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let expected = talk(&load(spec()), || {});
     let mut pager = Some(pager());
     let model = load(spec());
@@ -32,7 +32,7 @@ fn the_pager_is_dropped_while_everything_is_evicted() {
 
 #[test]
 fn a_second_pager_starts_beside_what_the_first_left() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let expected = talk(&load(spec()), || {});
     let mut current = Some(pager());
     let model = load(spec());
@@ -47,7 +47,7 @@ fn a_second_pager_starts_beside_what_the_first_left() {
 
 #[test]
 fn a_model_from_before_the_pager_keeps_its_weights_and_pages_new_contexts() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let model = load(spec());
     let expected = talk(&model, || {});
     let pager = pager();
@@ -61,7 +61,7 @@ fn a_model_from_before_the_pager_keeps_its_weights_and_pages_new_contexts() {
 
 #[test]
 fn only_one_pager_lives_at_a_time() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let clone = pager().clone();
     assert!(Pager::new(pager_config()).is_err());
     drop(clone);
@@ -70,13 +70,14 @@ fn only_one_pager_lives_at_a_time() {
 
 #[test]
 fn anything_is_dropped_in_the_middle_of_a_restore() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let spec = Spec::tiny(Family::Llama).with_shape(Shape { vocabulary: 32000, ..Shape::TINY });
     let question = |model: &_| decode(&mut context(model, context_params(256)), &tokens(1, 4));
     let expected = question(&load(spec));
 
     for round in 0..12 {
         let pager = pager();
+        // A model's first restore starts as it loads.
         drop(load(spec));
         let model = load(spec);
         let mut context = context(&model, context_params(256));
@@ -86,6 +87,7 @@ fn anything_is_dropped_in_the_middle_of_a_restore() {
         match round % 3 {
             0 => drop(pager),
             1 => drop(context),
+            // The context, the model and the pager, in that order.
             _ => continue,
         }
         assert_identical(&expected, &question(&model), format!("round {round}"));
@@ -94,7 +96,7 @@ fn anything_is_dropped_in_the_middle_of_a_restore() {
 
 #[test]
 fn the_model_file_is_deleted_or_replaced_after_loading() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     for mmap in [true, false] {
         assert_like_stock(format!("mmap {mmap}"), |evict| {
             let folder = scratch();

@@ -12,9 +12,8 @@ mod sequences;
 mod state;
 mod threads;
 
-use llama_cpp_sys_2::{LLAMA_FLASH_ATTN_TYPE_DISABLED, LLAMA_FLASH_ATTN_TYPE_ENABLED};
 use llama_paging::context::params::{KvCacheType, LlamaContextParams};
-use llama_paging_tests::{Family, Shape, Spec, context_params};
+use llama_paging_tests::{Family, Shape, Spec, flash_params};
 
 /// Two layers: the least that has an early and a late one, and both kinds in a hybrid.
 fn small(family: Family) -> Spec {
@@ -31,20 +30,22 @@ enum Layout {
 }
 
 impl Layout {
+    const ROWS: Self = Self::Rows(KvCacheType::F16);
+    const TRANSPOSED: Self = Self::Transposed(KvCacheType::F16);
+    const QUANTISED: Self = Self::Rows(KvCacheType::Q8_0);
+    const F16: [Self; 2] = [Self::ROWS, Self::TRANSPOSED];
     const ALL: [Self; 5] = [
-        Self::Rows(KvCacheType::F16),
-        Self::Transposed(KvCacheType::F16),
-        Self::Rows(KvCacheType::Q8_0),
+        Self::ROWS,
+        Self::TRANSPOSED,
+        Self::QUANTISED,
         Self::Rows(KvCacheType::Q4_0),
         Self::Transposed(KvCacheType::Q8_0),
     ];
-    const F16: [Self; 2] = [Self::ALL[0], Self::ALL[1]];
 
     fn params(self, cells: u32) -> LlamaContextParams {
-        let (policy, k, v) = match self {
-            Self::Rows(ty) => (LLAMA_FLASH_ATTN_TYPE_ENABLED, ty, ty),
-            Self::Transposed(ty) => (LLAMA_FLASH_ATTN_TYPE_DISABLED, ty, KvCacheType::F16),
-        };
-        context_params(cells).with_flash_attention_policy(policy).with_type_k(k).with_type_v(v)
+        match self {
+            Self::Rows(ty) => flash_params(cells, true).with_type_k(ty).with_type_v(ty),
+            Self::Transposed(ty) => flash_params(cells, false).with_type_k(ty),
+        }
     }
 }

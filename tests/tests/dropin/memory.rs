@@ -19,12 +19,12 @@ const BLOCK: u64 = 4 * MIB;
 
 #[test]
 fn a_32k_context_holding_200_tokens_costs_one_block_a_layer() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let pager = pager();
     let model = load(wide_cache());
     pager.wait_until_restored().unwrap();
     let before = anonymous_bytes();
-    let mut context = context(&model, Layout::ALL[0].params(32768));
+    let mut context = context(&model, Layout::ROWS.params(32768));
     assert_eq!(pager.stats().kv_bytes, 0);
     decode(&mut context, &tokens(1, 200));
     let stats = pager.stats();
@@ -36,12 +36,12 @@ fn a_32k_context_holding_200_tokens_costs_one_block_a_layer() {
 
 #[test]
 fn removing_and_clearing_give_blocks_back_in_ram_and_on_flash() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     for unified in [true, false] {
         let folder = scratch();
         let pager = Pager::new(PagerConfig::new(folder.path()).with_trap(true)).unwrap();
         let model = load(wide_cache());
-        let mut context = context(&model, Layout::ALL[0].params(2048).with_n_seq_max(2).with_kv_unified(unified));
+        let mut context = context(&model, Layout::ROWS.params(2048).with_n_seq_max(2).with_kv_unified(unified));
         decode_seq(&mut context, 0, &tokens(1, 512));
         decode_seq(&mut context, 1, &tokens(2, 256));
         pager.flush().unwrap();
@@ -66,7 +66,7 @@ fn removing_and_clearing_give_blocks_back_in_ram_and_on_flash() {
 
 #[test]
 fn removing_an_evicted_sequence_reads_nothing_back() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let pager = pager();
     let model = load(small(Family::Llama));
     let mut context = context(&model, context_params(1024));
@@ -81,7 +81,7 @@ fn removing_an_evicted_sequence_reads_nothing_back() {
 
 #[test]
 fn weights_are_held_once_and_given_back() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let shape = Shape { width: 1024, ffn: 4096, ..Shape::TINY };
     for (weights, mmap) in
         [(Weights::Q4_0, true), (Weights::Q4_K_M, true), (Weights::Q4_0, false), (Weights::Q8_0, true)]
@@ -111,7 +111,7 @@ fn weights_are_held_once_and_given_back() {
 
 #[test]
 fn fifty_cycles_leave_memory_descriptors_threads_and_files_flat() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let folder = scratch();
     let start = || Pager::new(PagerConfig::new(folder.path()).with_trap(true)).unwrap();
     let cycle = |pager: &Pager| {
@@ -163,7 +163,7 @@ fn assert_unpaged(spec: Spec, params: &LlamaModelParams, reason: &str, bytes: u6
 
 #[test]
 fn locked_weights_stay_and_the_pager_says_why() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let spec = small(Family::Llama);
     for mmap in [true, false] {
         let params = LlamaModelParams::default().with_use_mmap(mmap).with_use_mlock(true);
@@ -174,15 +174,15 @@ fn locked_weights_stay_and_the_pager_says_why() {
 
 #[test]
 fn recurrent_state_stays_and_the_pager_says_why() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let pager = assert_unpaged(small(Family::Lfm2), &LlamaModelParams::default(), "recurrent", 1);
     assert_eq!(pager.stats().unpaged_bytes, 0, "the context is gone");
 }
 
-/// Otherwise any decode might fail, and would copy the recurrent state first.
+/// If rows were left to be read on demand, any decode could fail, and would have to copy the recurrent state first.
 #[test]
 fn a_hybrid_is_restored_with_all_its_embeddings() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let (pager, spec) = (pager(), small(Family::Lfm2));
     let _model = load(spec);
     pager.wait_until_restored().unwrap();

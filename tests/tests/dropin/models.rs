@@ -9,7 +9,7 @@ use crate::{Layout, small};
 
 #[test]
 fn every_family_with_and_without_flash_attention() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     for family in Family::DECODERS {
         for layout in Layout::F16 {
             assert_like_stock(format!("{family:?} {layout:?}"), |evict| {
@@ -21,7 +21,7 @@ fn every_family_with_and_without_flash_attention() {
 
 #[test]
 fn every_kv_type() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     for layout in Layout::ALL {
         assert_like_stock(format!("{layout:?}"), |evict| {
             converse(&mut context(&load(small(Family::Qwen3)), layout.params(1024)), 520, evict)
@@ -31,7 +31,7 @@ fn every_kv_type() {
 
 #[test]
 fn every_weight_type_mapped_or_not_tied_or_not_split_or_not() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     for weights in [Weights::F16, Weights::BF16, Weights::Q8_0, Weights::Q4_0, Weights::Q4_K_M] {
         for (family, tied, splits) in [(Family::Llama, true, 1), (Family::Llama, false, 3), (Family::Qwen3Moe, true, 2)]
         {
@@ -49,7 +49,7 @@ fn every_weight_type_mapped_or_not_tied_or_not_split_or_not() {
 /// Tensors of many megabytes are read and repacked in several pieces.
 #[test]
 fn large_tensors() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let shape = Shape { layers: 1, width: 1024, ffn: 8192, vocabulary: 20008, ..Shape::TINY };
     for family in [Family::Qwen3, Family::Qwen3Moe] {
         for weights in [Weights::Q4_0, Weights::Q4_K_M] {
@@ -63,7 +63,7 @@ fn large_tensors() {
 
 #[test]
 fn a_sliding_window_overwrites_its_blocks_several_times() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     for layout in Layout::F16 {
         assert_like_stock(format!("{layout:?}"), |evict| {
             let model = load(small(Family::Gemma3));
@@ -82,7 +82,7 @@ fn a_sliding_window_overwrites_its_blocks_several_times() {
 
 #[test]
 fn bert_encodes() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     for weights in [Weights::F16, Weights::Q4_0] {
         assert_like_stock(format!("{weights:?}"), |evict| {
             let model = load(small(Family::Bert).with_weights(weights));
@@ -104,7 +104,7 @@ fn bert_encodes() {
 
 #[test]
 fn a_trained_model() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     assert_like_stock("SmolLM2", |evict| {
         let model = load_with(real_model_path(), &LlamaModelParams::default());
         converse(&mut context(&model, context_params(512)), 24, evict)

@@ -28,7 +28,7 @@ fn decode_with_retries(pager: Option<&Pager>, context: &mut LlamaContext, batch:
 }
 
 fn check(family: Family, layout: Layout, program: impl Fn(Option<&Pager>, &mut LlamaContext) -> Vec<f32>) {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let run = |pager| {
         let model = load(small(family).with_weights(Weights::F32));
         program(pager, &mut context(&model, layout.params(3 * 1024).with_n_seq_max(3).with_kv_unified(false)))
@@ -41,7 +41,7 @@ fn check(family: Family, layout: Layout, program: impl Fn(Option<&Pager>, &mut L
 #[test]
 fn a_batch_is_refused_after_its_first_micro_batch() {
     for family in [Family::Exaone4, Family::Gemma3, Family::Lfm2] {
-        check(family, Layout::ALL[1], |pager, context| {
+        check(family, Layout::TRANSPOSED, |pager, context| {
             decode(context, &tokens(1, 4));
             let mut batch = LlamaBatch::new(512, 1);
             for (token, position) in tokens(2, 21).into_iter().zip(4..) {
@@ -58,7 +58,7 @@ fn a_batch_is_refused_after_its_first_micro_batch() {
 /// Shifting quantised keys takes a compute buffer that holds them all as floats.
 #[test]
 fn a_refused_shift_stays_pending() {
-    check(Family::Llama, Layout::ALL[2], |pager, context| {
+    check(Family::Llama, Layout::QUANTISED, |pager, context| {
         decode(context, &tokens(1, 20));
         context.kv_cache_seq_add(0, Some(10), None, 5).unwrap();
         let mut batch = LlamaBatch::new(1, 1);

@@ -10,7 +10,7 @@ use crate::{Layout, small};
 
 /// Starts from 520 evicted tokens in sequence 0 of three, edits, and then asks a question in each sequence.
 fn check(layouts: &[Layout], unified: bool, edit: impl Fn(&mut LlamaContext, &dyn Fn())) {
-    let _turn = turn();
+    let _exclusive = exclusive();
     for layout in layouts {
         assert_like_stock(format!("{layout:?}, unified {unified}"), |evict| {
             let model = load(small(Family::Llama));
@@ -29,7 +29,7 @@ fn check(layouts: &[Layout], unified: bool, edit: impl Fn(&mut LlamaContext, &dy
 
 #[test]
 fn a_deferred_copy_outlives_its_source() {
-    check(&Layout::ALL[..3], false, |context, evict| {
+    check(&[Layout::ROWS, Layout::TRANSPOSED, Layout::QUANTISED], false, |context, evict| {
         context.kv_cache_seq_cp(0, 1, None, None).unwrap();
         context.kv_cache_seq_rm(0, None, None).unwrap();
         evict();

@@ -34,20 +34,33 @@ pub fn set_sequence(context: &mut LlamaContext, sequence: i32, bytes: &[u8]) -> 
     unsafe { context.state_seq_set_data_ext(bytes, sequence, LlamaStateSeqFlags::empty()) }
 }
 
+/// What llama-cpp-2 can save state as.
+#[derive(Clone, Copy, Debug)]
+enum Form {
+    Bytes,
+    SequenceBytes,
+    /// Only a sliding window's or a recurrent state's part, which cannot be loaded alone.
+    PartialBytes,
+    File,
+    SequenceFile,
+}
+
+const FORMS: [Form; 5] = [Form::Bytes, Form::SequenceBytes, Form::PartialBytes, Form::File, Form::SequenceFile];
+
 /// Every form of saved state of one conversation, each taken straight after `evict`.
 fn save_every_way(spec: Spec, layout: Layout, evict: &dyn Fn()) -> [Vec<u8>; 5] {
     let (folder, model) = (scratch(), load(spec));
     let mut context = context(&model, layout.params(1024).with_swa_full(false));
     decode(&mut context, &tokens(1, 300));
     let path = folder.path().join("state");
-    std::array::from_fn(|form| {
+    FORMS.map(|form| {
         evict();
         match form {
-            0 => return bytes(&context),
-            1 => return sequence_bytes(&context, 0, LlamaStateSeqFlags::empty()),
-            2 => return sequence_bytes(&context, 0, LlamaStateSeqFlags::PARTIAL_ONLY),
-            3 => context.state_save_file(&path, &tokens(1, 300)).unwrap(),
-            _ => assert!(context.state_seq_save_file(&path, 0, &tokens(1, 300)).unwrap() > 0),
+            Form::Bytes => return bytes(&context),
+            Form::SequenceBytes => return sequence_bytes(&context, 0, LlamaStateSeqFlags::empty()),
+            Form::PartialBytes => return sequence_bytes(&context, 0, LlamaStateSeqFlags::PARTIAL_ONLY),
+            Form::File => context.state_save_file(&path, &tokens(1, 300)).unwrap(),
+            Form::SequenceFile => assert!(context.state_seq_save_file(&path, 0, &tokens(1, 300)).unwrap() > 0),
         }
         std::fs::read(&path).unwrap()
     })
@@ -58,28 +71,30 @@ fn load_every_way(spec: Spec, layout: Layout, saved: &[Vec<u8>; 5], evict: &dyn 
     let (folder, model) = (scratch(), load(spec));
     let mut context = context(&model, layout.params(1024).with_swa_full(false));
     let path = folder.path().join("state");
-    let answers = [0, 1, 3, 4].map(|form| {
+    let mut answers = Vec::new();
+    for (form, saved) in FORMS.into_iter().zip(saved) {
         decode(&mut context, &tokens(5, 20));
-        std::fs::write(&path, &saved[form]).unwrap();
+        std::fs::write(&path, saved).unwrap();
         evict();
         match form {
-            0 => assert!(set(&mut context, &saved[form])),
-            1 => assert!(set_sequence(&mut context, 0, &saved[form])),
-            3 => assert_eq!(context.state_load_file(&path, 300).unwrap(), tokens(1, 300)),
-            _ => assert_eq!(context.state_seq_load_file(&path, 0, 300).unwrap().0, tokens(1, 300)),
+            Form::Bytes => assert!(set(&mut context, saved)),
+            Form::SequenceBytes => assert!(set_sequence(&mut context, 0, saved)),
+            Form::PartialBytes => continue,
+            Form::File => assert_eq!(context.state_load_file(&path, 300).unwrap(), tokens(1, 300)),
+            Form::SequenceFile => assert_eq!(context.state_seq_load_file(&path, 0, 300).unwrap().0, tokens(1, 300)),
         }
         assert_eq!(context.kv_cache_seq_pos_max(0), 299);
         evict();
-        decode(&mut context, &tokens(2, 8))
-    });
-    answers.concat()
+        answers.extend(decode(&mut context, &tokens(2, 8)));
+    }
+    answers
 }
 
 #[test]
 fn saved_state_is_stocks_and_loads_on_either_side() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let layouts = Layout::ALL.map(|layout| (Family::Llama, layout));
-    let families = [Family::Gemma3, Family::Lfm2, Family::DeepSeek2].map(|family| (family, Layout::ALL[0]));
+    let families = [Family::Gemma3, Family::Lfm2, Family::DeepSeek2].map(|family| (family, Layout::ROWS));
     for (family, layout) in layouts.into_iter().chain(families) {
         let (spec, what) = (small(family), format!("{family:?} {layout:?}"));
         let stock = save_every_way(spec, layout, &|| {});
@@ -90,8 +105,8 @@ fn saved_state_is_stocks_and_loads_on_either_side() {
                 assert_eq!(pager.stats().kv_bytes, 0, "{what}: KV is still resident");
             })
         };
-        for (form, (stock, paged)) in stock.iter().zip(&paged).enumerate() {
-            assert!(stock == paged, "{what}: form {form} differs");
+        for (form, (stock, paged)) in FORMS.iter().zip(stock.iter().zip(&paged)) {
+            assert!(stock == paged, "{what}: {form:?} differs");
         }
         assert_like_stock(what, |evict| load_every_way(spec, layout, &paged, evict));
     }
@@ -100,7 +115,7 @@ fn saved_state_is_stocks_and_loads_on_either_side() {
 /// This form leaves its bytes in a buffer of the cache's own type, and moves them by tensor copies.
 #[test]
 fn state_is_kept_on_the_device() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     for layout in Layout::F16 {
         assert_like_stock(format!("{layout:?}"), |evict| {
             let model = load(small(Family::Llama));
@@ -119,7 +134,7 @@ fn state_is_kept_on_the_device() {
 
 #[test]
 fn a_failed_load_spares_other_sequences() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     for layout in Layout::F16 {
         assert_like_stock(format!("{layout:?}"), |evict| {
             let model = load(small(Family::Llama));
@@ -136,11 +151,11 @@ fn a_failed_load_spares_other_sequences() {
 
 #[test]
 fn a_file_of_another_kv_type_is_refused() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     assert_like_stock("another type", |evict| {
         let (folder, model) = (scratch(), load(small(Family::Llama)));
         let path = folder.path().join("state");
-        let mut contexts = [Layout::ALL[0], Layout::ALL[2]].map(|layout| context(&model, layout.params(512)));
+        let mut contexts = [Layout::ROWS, Layout::QUANTISED].map(|layout| context(&model, layout.params(512)));
         for context in &mut contexts {
             decode(context, &tokens(1, 260));
         }

@@ -42,26 +42,29 @@ fn work_side_by_side(mut meanwhile: impl FnMut()) -> Vec<f32> {
 
 #[test]
 fn evictions_land_during_decodes() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     assert_like_stock("four workers", |evict| work_side_by_side(evict));
 }
 
 #[test]
 fn evictions_land_during_restores() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let expected = work_side_by_side(|| {});
     let pager = pager();
+    let mut released = 0;
     let logits = work_side_by_side(|| {
-        pager.evict_to(0).unwrap();
+        let report = pager.evict_to(0).unwrap();
+        released += report.resident_before.saturating_sub(report.resident_after);
         pager.prefetch();
         pager.evict_to(pager.stats().working_set_bytes / 3).unwrap();
     });
     assert_identical(&expected, &logits, "four workers");
+    assert!(released > specs()[0].weight_bytes().unwrap(), "only {released} bytes were evicted");
 }
 
 #[test]
 fn workers_share_a_small_budget() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let expected = work_side_by_side(|| {});
     let pager = pager();
     let least = {
@@ -80,7 +83,7 @@ fn workers_share_a_small_budget() {
 
 #[test]
 fn a_context_moves_between_threads() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     assert_like_stock("moved", |evict| {
         let model = load(specs()[0]);
         let mut context =

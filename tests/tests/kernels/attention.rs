@@ -36,14 +36,14 @@ fn talk(model: &LlamaModel, params: LlamaContextParams, between: impl Fn()) -> V
 
 #[track_caller]
 fn assert_rounds_differently(stock: &[f32], ours: &[f32], what: impl std::fmt::Debug) {
-    let error = max_difference(stock, ours) / stock.iter().fold(0.0, |greatest, logit| logit.abs().max(greatest));
+    let error = relative_difference(stock, ours);
     println!("{what:?}: {error}");
     assert!(error > 0.0, "{what:?}: the block kernel did not run");
     assert!(error < TOLERANCE, "{what:?}: logits are off by {error} of the greatest");
 }
 
 fn agrees_with_stock(families: &[Family]) {
-    let _turn = turn();
+    let _exclusive = exclusive();
     for &family in families {
         let stock = talk(&small(family), params(), || {});
         let _pager = block_pager();
@@ -63,7 +63,7 @@ fn sliding_windows_hybrids_and_latent_attention_agree_with_stock() {
 
 #[test]
 fn sequences_in_one_batch_agree_with_stock() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     for unified in [false, true] {
         let run = || {
             let model = small(Family::Llama);
@@ -85,7 +85,7 @@ fn sequences_in_one_batch_agree_with_stock() {
 
 #[test]
 fn eviction_and_the_number_of_threads_change_no_bit() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let pager = block_pager();
     let model = small(Family::Llama);
     let expected = talk(&model, params(), || {});
@@ -100,7 +100,7 @@ fn eviction_and_the_number_of_threads_change_no_bit() {
 
 #[test]
 fn a_quantised_cache_is_left_to_stock() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let run = || talk(&small(Family::Llama), params().with_type_k(KvCacheType::Q8_0), || {});
     let stock = run();
     let _pager = block_pager();

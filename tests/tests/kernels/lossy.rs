@@ -22,7 +22,7 @@ fn blocks(context: &LlamaContext) -> [Vec<Vec<u8>>; 2] {
 }
 
 fn is_rounded_once(kv_codec: KvCodec, format: Format, rounded: Range<usize>) {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let pager = Pager::new(pager_config().with_kv_codec(kv_codec)).unwrap();
     let model = load(Spec::tiny(Family::Llama).with_shape(SHAPE));
     let params = context_params(2048).with_flash_attention_policy(llama_cpp_sys_2::LLAMA_FLASH_ATTN_TYPE_ENABLED);

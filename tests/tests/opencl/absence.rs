@@ -1,13 +1,11 @@
 //! What is found, and what happens where there is nothing to find.
 
-use std::process::Command;
-
 use llama_paging::opencl::{self, OpenClError, Options};
-use llama_paging_tests::{scratch, turn};
+use llama_paging_tests::{assert_passes, exclusive, scratch, test_in_child};
 
 #[test]
 fn the_list_has_the_device_that_is_used() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let (name, listed) = (crate::device().name().to_owned(), opencl::devices().unwrap());
     let entry = listed.iter().find(|entry| entry.name == name).expect("the device is listed");
     assert!(entry.refusal.is_none() && entry.to_string().ends_with("usable"), "{entry}");
@@ -25,10 +23,6 @@ fn no_driver_is_an_error() {
         return;
     }
     // The loader reads its list of drivers once in a process.
-    let empty = scratch();
-    let mut child = Command::new(std::env::current_exe().unwrap());
-    child.args(["--exact", "absence::no_driver_is_an_error"]).env(IN_CHILD, "1").env("OCL_ICD_VENDORS", empty.path());
-    let output = child.env_remove("OCL_ICD_FILENAMES").output().unwrap();
-    let report = String::from_utf8_lossy(&output.stdout);
-    assert!(output.status.success() && report.contains("1 passed"), "{report}");
+    let mut child = test_in_child("absence::no_driver_is_an_error");
+    assert_passes(child.env(IN_CHILD, "1").env("OCL_ICD_VENDORS", scratch().path()).env_remove("OCL_ICD_FILENAMES"));
 }

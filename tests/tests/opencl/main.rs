@@ -10,7 +10,7 @@ use std::path::Path;
 use llama_paging::model::LlamaModel;
 use llama_paging::model::params::LlamaModelParams;
 use llama_paging::opencl::{self, Device, Options};
-use llama_paging_tests::{load_with, max_difference};
+use llama_paging_tests::{load_with, relative_difference};
 
 /// The device as users get it: on PoCL, with memory that is shared with the CPU.
 fn device() -> Device {
@@ -31,8 +31,7 @@ fn load_on(device: Device, path: impl AsRef<Path>) -> LlamaModel {
 /// Checks that no logit is further from the CPU's than `share` of the largest.
 #[track_caller]
 fn assert_close(on_cpu: &[f32], on_device: &[f32], share: f32, what: impl std::fmt::Display) {
-    let (largest, difference) =
-        (on_cpu.iter().fold(0.0, |most, logit| logit.abs().max(most)), max_difference(on_cpu, on_device));
-    eprintln!("{what}: logits differ by {difference}, {:.3}% of the largest", 100.0 * difference / largest);
-    assert!(largest > 0.0 && difference <= share * largest, "{what}: logits up to {largest} differ by {difference}");
+    let difference = relative_difference(on_cpu, on_device);
+    eprintln!("{what}: logits differ by {:.3}% of the largest", 100.0 * difference);
+    assert!(difference <= share, "{what}: logits differ by {difference} of the largest");
 }

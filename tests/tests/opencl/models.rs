@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_void};
 
-use llama_cpp_sys_2::{LLAMA_FLASH_ATTN_TYPE_DISABLED, ggml_log_level, llama_log_get, llama_log_set};
+use llama_cpp_sys_2::{ggml_log_level, llama_log_get, llama_log_set};
 use llama_paging::context::params::{KvCacheType, LlamaContextParams};
 use llama_paging::llama_batch::LlamaBatch;
 use llama_paging::model::LlamaModel;
@@ -20,7 +20,9 @@ fn logits(model: &LlamaModel, params: LlamaContextParams) -> Vec<f32> {
 }
 
 fn compare(spec: Spec, params: &LlamaContextParams, share: f32) {
-    let on_device = logits(&load_on(device(), model_path(spec)), params.clone());
+    let (model, mut on_device) = (load_on(device(), model_path(spec)), Vec::new());
+    let kernels = device().profile(|| on_device = logits(&model, params.clone()));
+    assert!(kernels.iter().any(|kernel| kernel.name.starts_with("mul_mat")), "{}: {kernels:?}", spec.name());
     assert_close(&logits(&load(spec), params.clone()), &on_device, share, spec.name());
 }
 
@@ -31,7 +33,7 @@ fn graph_summary(model: &LlamaModel) -> String {
         unsafe { (*log.cast::<String>()).push_str(&CStr::from_ptr(text).to_string_lossy()) };
     }
     let (mut log, mut callback, mut data) = (String::new(), None, std::ptr::null_mut());
-    // SAFETY: the caller's turn keeps other threads from logging, and the old callback is back before `log` is read.
+    // SAFETY: the caller's `exclusive` keeps other threads from logging, and the old callback is back before `log` is read.
     unsafe {
         llama_log_get(&raw mut callback, &raw mut data);
         llama_log_set(Some(collect), (&raw mut log).cast());
@@ -43,7 +45,7 @@ fn graph_summary(model: &LlamaModel) -> String {
 
 #[test]
 fn dense_families_agree_with_the_cpu() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     for family in [Family::Llama, Family::Qwen2, Family::Qwen3, Family::Exaone4, Family::Gemma3] {
         compare(Spec::tiny(family), &context_params(512), 0.01);
     }
@@ -51,7 +53,7 @@ fn dense_families_agree_with_the_cpu() {
 
 #[test]
 fn dense_families_run_every_layer_on_the_device() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     for family in [Family::Llama, Family::Qwen2, Family::Qwen3, Family::Exaone4, Family::Gemma3] {
         let model = load_on(device(), model_path(Spec::tiny(family)));
         let mut context = context(&model, context_params(256));
@@ -66,7 +68,7 @@ fn dense_families_run_every_layer_on_the_device() {
 
 #[test]
 fn quantised_weights_agree_with_the_cpu() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     // The CPU rounds activations to eight bits for these, and the device does not.
     for weights in [Weights::Q8_0, Weights::Q4_0, Weights::Q5_0, Weights::Q5_K, Weights::Q4_K_M] {
         compare(Spec::tiny(Family::Qwen3).with_weights(weights), &context_params(512), 0.08);
@@ -75,7 +77,7 @@ fn quantised_weights_agree_with_the_cpu() {
 
 #[test]
 fn operations_without_a_kernel_go_to_the_cpu() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     for family in [Family::Qwen3Moe, Family::Lfm2, Family::DeepSeek2] {
         compare(Spec::tiny(family), &context_params(512), 0.05);
     }
@@ -83,14 +85,13 @@ fn operations_without_a_kernel_go_to_the_cpu() {
 
 #[test]
 fn attention_works_with_flash_attention_off() {
-    let _turn = turn();
-    let params = context_params(512).with_flash_attention_policy(LLAMA_FLASH_ATTN_TYPE_DISABLED);
-    compare(Spec::tiny(Family::Llama), &params, 0.01);
+    let _exclusive = exclusive();
+    compare(Spec::tiny(Family::Llama), &flash_params(512, false), 0.01);
 }
 
 #[test]
 fn a_cache_type_without_kernels_is_an_error() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let model = load_on(device(), model_path(Spec::tiny(Family::Llama)));
     let mut context = context(&model, context_params(256).with_type_k(KvCacheType::Q5_1));
     assert!(context.decode(&mut LlamaBatch::get_one(&tokens(0, 2)).unwrap()).is_err());
@@ -100,7 +101,7 @@ fn a_cache_type_without_kernels_is_an_error() {
 
 #[test]
 fn a_model_that_does_not_ask_for_the_device_stays_on_the_cpu() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let (device, spec) = (device(), Spec::tiny(Family::Llama));
     let (before, mut by_default) = (device.allocated_bytes(), Vec::new());
     let model = load_with(model_path(spec), &LlamaModelParams::default());

@@ -1,10 +1,9 @@
 //! Eviction and return on the device. The reference is always the same device with no pager.
 
-use llama_cpp_sys_2::LLAMA_FLASH_ATTN_TYPE_DISABLED;
 use llama_paging::context::params::LlamaContextParams;
 use llama_paging::model::LlamaModel;
-use llama_paging::opencl::{self, Device, Options};
-use llama_paging::{KvCodec, Pager, PagerConfig};
+use llama_paging::opencl::{self, Device, DeviceInfo, Options};
+use llama_paging::{KvCodec, Pager};
 use llama_paging_tests::*;
 
 use crate::sequences::rearrange;
@@ -25,14 +24,17 @@ fn evictor(pager: &Pager, device: Device) -> impl FnMut() {
     }
 }
 
+fn listing(device: Device) -> DeviceInfo {
+    opencl::devices().unwrap().into_iter().find(|entry| entry.name == device.name()).expect("the device is listed")
+}
+
 fn talk(model: &LlamaModel, params: &LlamaContextParams, prompt: usize, between: impl FnMut()) -> Vec<f32> {
     converse(&mut context(model, params.clone()), prompt, between)
 }
 
 fn survives_eviction(device: Device, spec: Spec, params: &LlamaContextParams) {
     let expected = talk(&load_on(device, model_path(spec)), params, 600, || ());
-    let folder = scratch();
-    let pager = Pager::new(PagerConfig::new(folder.path())).unwrap();
+    let pager = pager();
     let actual = talk(&load_on(device, model_path(spec)), params, 600, evictor(&pager, device));
     assert_identical(&expected, &actual, spec.name());
     assert!(pager.stats().bytes_read > 2 * spec.weight_bytes().unwrap(), "nothing was restored");
@@ -40,7 +42,7 @@ fn survives_eviction(device: Device, spec: Spec, params: &LlamaContextParams) {
 
 #[test]
 fn the_real_model_returns_bit_for_bit_and_agrees_with_the_cpu() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let (device, params) = (device(), context_params(512).with_n_threads_batch(2));
     let cpu = load_with(real_model_path(), &Default::default());
     let text = "The lighthouse keeper wrote down the weather, the ships and the oil that was left. ".repeat(16);
@@ -62,13 +64,14 @@ fn the_real_model_returns_bit_for_bit_and_agrees_with_the_cpu() {
     assert!(on_cpu.chunks(vocabulary).map(greedy).eq(never_evicted.chunks(vocabulary).map(greedy)));
     drop(cpu);
 
-    let folder = scratch();
-    let pager = Pager::new(PagerConfig::new(folder.path())).unwrap();
+    let pager = pager();
     let model = load_on(device, real_model_path());
     assert_identical(&never_evicted, &read(&model, &mut evictor(&pager, device)), "SmolLM2-135M");
 
     // Where the device's memory is the process's own, the operating system can confirm that it was freed.
-    if opencl::devices().unwrap().iter().any(|entry| entry.name == device.name() && !entry.is_gpu) {
+    if listing(device).is_gpu {
+        eprintln!("SKIPPED on a GPU: the check that the process's memory falls");
+    } else {
         let (before, on_device) = (anonymous_bytes(), device.allocated_bytes());
         pager.evict_to(0).unwrap();
         let freed = before.saturating_sub(anonymous_bytes());
@@ -78,32 +81,30 @@ fn the_real_model_returns_bit_for_bit_and_agrees_with_the_cpu() {
 
 #[test]
 fn both_kinds_of_memory_return_bit_for_bit() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     for device in both_kinds() {
         survives_eviction(device, Spec::tiny(Family::Qwen3), &context_params(1024));
         survives_eviction(device, Spec::tiny(Family::Gemma3), &context_params(1024).with_swa_full(false));
-        let transposed = context_params(1024).with_flash_attention_policy(LLAMA_FLASH_ATTN_TYPE_DISABLED);
-        survives_eviction(device, Spec::tiny(Family::Llama), &transposed);
+        survives_eviction(device, Spec::tiny(Family::Llama), &flash_params(1024, false));
         assert_eq!(device.allocated_bytes() >> 20, 0, "the device keeps no more than its work space");
     }
 }
 
 #[test]
 fn a_phone_gpus_kernels_return_bit_for_bit() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let device = opencl::enable_with(&Options::new().with_portable_kernels(true)).unwrap();
     survives_eviction(device, Spec::tiny(Family::Exaone4).with_weights(Weights::Q4_K), &context_params(1024));
 }
 
 #[test]
 fn shift_copy_and_state_work_on_evicted_blocks() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let path = model_path(Spec::tiny(Family::Qwen3));
     for device in both_kinds() {
         for unified in [false, true] {
             let expected = rearrange(&load_on(device, &path), unified, || ());
-            let folder = scratch();
-            let pager = Pager::new(PagerConfig::new(folder.path())).unwrap();
+            let pager = pager();
             let actual = rearrange(&load_on(device, &path), unified, || drop(pager.evict_to(0).unwrap()));
             assert_identical(&expected, &actual, format_args!("unified: {unified}"));
         }
@@ -112,13 +113,12 @@ fn shift_copy_and_state_work_on_evicted_blocks() {
 
 #[test]
 fn a_budget_below_the_working_set_streams_layers_through_the_device() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let spec = Spec::tiny(Family::Llama).with_shape(Shape { layers: 32, ..Shape::TINY });
     let params = context_params(512).with_n_ubatch(64);
     for device in both_kinds() {
         let expected = talk(&load_on(device, model_path(spec)), &params, 100, || ());
-        let folder = scratch();
-        let pager = Pager::new(PagerConfig::new(folder.path())).unwrap();
+        let pager = pager();
         let model = load_on(device, model_path(spec));
         let mut context = context(&model, params.clone());
         let budget = pager.least_budget() + (2 << 20);
@@ -134,7 +134,7 @@ fn a_budget_below_the_working_set_streams_layers_through_the_device() {
 
 #[test]
 fn lossy_blocks_come_back_the_same_from_the_device_as_from_the_cpu() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let path = model_path(Spec::tiny(Family::Qwen3));
     let ask = |device, between: &dyn Fn()| {
         let model = load_on(device, &path);
@@ -145,11 +145,13 @@ fn lossy_blocks_come_back_the_same_from_the_device_as_from_the_cpu() {
         decode(&mut context, &tokens(2, 8))
     };
     let exact = ask(device(), &|| ());
+    if !listing(device()).shares_memory {
+        eprintln!("SKIPPED without shared memory: the comparison with blocks that the CPU decodes");
+    }
     for (codec, share) in [(KvCodec::Q8, 0.02), (KvCodec::Q4, 0.3)] {
         // Shared memory is decoded by the CPU, and plain buffers by the device.
         let [first, second] = both_kinds().map(|device| {
-            let folder = scratch();
-            let pager = Pager::new(PagerConfig::new(folder.path()).with_kv_codec(codec)).unwrap();
+            let pager = Pager::new(pager_config().with_kv_codec(codec)).unwrap();
             ask(device, &|| drop(pager.evict_to(0).unwrap()))
         });
         assert_identical(&first, &second, format_args!("{codec:?}"));

@@ -36,7 +36,7 @@ pub fn rearrange(model: &LlamaModel, unified: bool, mut between: impl FnMut()) -
 
 #[test]
 fn shift_copy_and_state_agree_with_the_cpu() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let spec = Spec::tiny(Family::Qwen3);
     for (device, unified) in both_kinds().into_iter().zip([false, true]) {
         let on_device = rearrange(&load_on(device, model_path(spec)), unified, || ());

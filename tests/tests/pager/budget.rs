@@ -14,12 +14,14 @@ fn deep(family: Family) -> Spec {
 
 #[test]
 fn half_the_memory_is_never_exceeded_from_loading_on_and_a_fixed_set_stays() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     for weights in [Weights::F16, Weights::Q4_0] {
         let (folder, spec) = (scratch(), deep(Family::Llama).with_weights(weights));
         let params = || context_params(1024).with_n_ubatch(32);
         let stock = converse(&mut context(&load(spec), params()), 300, || ());
-        let working_set = spec.weight_bytes().unwrap() + 24 * 2 * 2 * (64 << 10);
+        // Two blocks of F16 keys and two of values in each layer.
+        let Shape { layers, kv_heads, head_size, .. } = spec.shape;
+        let working_set = spec.weight_bytes().unwrap() + (layers * 4 * 256 * kv_heads * head_size * 2) as u64;
         let budget = working_set / 2;
 
         let pager = Pager::new(PagerConfig::new(&folder).with_trap(true).with_budget(budget)).unwrap();
@@ -27,7 +29,7 @@ fn half_the_memory_is_never_exceeded_from_loading_on_and_a_fixed_set_stays() {
         let (paged, peak) = thread::scope(|scope| {
             let watch = scope.spawn(|| {
                 let samples = std::iter::repeat_with(|| (thread::yield_now(), pager.stats().resident_bytes).1);
-                samples.take_while(|_| !done.load(Relaxed)).max().unwrap()
+                samples.take_while(|_| !done.load(Relaxed)).max().unwrap_or(0)
             });
             let run = scope
                 .spawn(|| converse(&mut context(&load(spec), params()), 300, || reads.push(pager.stats().bytes_read)))
@@ -45,7 +47,7 @@ fn half_the_memory_is_never_exceeded_from_loading_on_and_a_fixed_set_stays() {
 
 #[test]
 fn a_budget_that_is_too_small_names_the_least_that_works() {
-    let (_turn, folder) = (turn(), scratch());
+    let (_exclusive, folder) = (exclusive(), scratch());
     let spec = Spec::tiny(Family::Qwen3);
     let stock = decode(&mut context(&load(spec), context_params(512)), &tokens(0, 40));
     let pager = Pager::new(PagerConfig::new(&folder).with_trap(true).with_budget(1000)).unwrap();
@@ -64,7 +66,7 @@ fn a_budget_that_is_too_small_names_the_least_that_works() {
 
 #[test]
 fn contexts_on_several_threads_share_the_least_budget() {
-    let (_turn, folder) = (turn(), scratch());
+    let (_exclusive, folder) = (exclusive(), scratch());
     let spec = Spec::tiny(Family::Llama);
     let stock = converse(&mut context(&load(spec), context_params(512)), 100, || ());
     let pager = Pager::new(PagerConfig::new(&folder).with_trap(true)).unwrap();
@@ -82,7 +84,7 @@ fn contexts_on_several_threads_share_the_least_budget() {
 
 #[test]
 fn only_picked_experts_and_looked_up_rows_are_read() {
-    let (_turn, folder) = (turn(), scratch());
+    let (_exclusive, folder) = (exclusive(), scratch());
     let shape = Shape { experts: 16, experts_used: 2, vocabulary: 8192, ..Shape::TINY };
     let spec = Spec::tiny(Family::Qwen3Moe).with_shape(shape).with_tied(false);
     let stock = decode(&mut context(&load(spec), context_params(256)), &tokens(0, 1));

@@ -34,10 +34,10 @@ fn save(folder: impl AsRef<Path>, spec: Spec, params: LlamaContextParams, name: 
 
 #[test]
 fn every_family_resumes_bit_for_bit_without_reading_its_kv_first() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     for (index, family) in Family::DECODERS.into_iter().enumerate() {
         let (folder, spec) = (scratch(), Spec::tiny(family));
-        let params = || context_params(1024).with_flash_attention_policy(index as i32 % 2).with_swa_full(false);
+        let params = || flash_params(1024, index % 2 == 1).with_swa_full(false);
         let expected = save(&folder, spec, params(), "chat", 900);
 
         let pager = pager(&folder);
@@ -53,7 +53,7 @@ fn every_family_resumes_bit_for_bit_without_reading_its_kv_first() {
 
 #[test]
 fn a_pending_shift_and_its_hole_are_saved() {
-    let (_turn, folder) = (turn(), scratch());
+    let (_exclusive, folder) = (exclusive(), scratch());
     let pager = pager(&folder);
     let (model, chats) = (load(llama()), pager.conversations().unwrap());
     let [mut first, mut second] = [(); 2].map(|()| context(&model, context_params(1024)));
@@ -67,7 +67,7 @@ fn a_pending_shift_and_its_hole_are_saved() {
 
 #[test]
 fn a_block_is_written_once_for_saves_and_evictions_together() {
-    let (_turn, folder) = (turn(), scratch());
+    let (_exclusive, folder) = (exclusive(), scratch());
     let pager = Pager::new(config(folder.path()).with_write_behind(false).with_compressed_tier(false)).unwrap();
     let (model, chats) = (load(llama()), pager.conversations().unwrap());
     let mut context = context(&model, context_params(2048));
@@ -85,7 +85,7 @@ fn a_block_is_written_once_for_saves_and_evictions_together() {
 
 #[test]
 fn conversations_take_turns_in_one_context_and_deleting_frees_their_space() {
-    let (_turn, folder) = (turn(), scratch());
+    let (_exclusive, folder) = (exclusive(), scratch());
     let expected =
         [("a", 300), ("b é", 520)].map(|(name, len)| (name, save(&folder, llama(), context_params(1024), name, len)));
     let pager = pager(&folder);
@@ -117,12 +117,12 @@ fn conversations_take_turns_in_one_context_and_deleting_frees_their_space() {
 
 #[test]
 fn sequences_that_share_blocks_are_saved_apart() {
-    let _turn = turn();
-    for flash in [0, 1] {
+    let _exclusive = exclusive();
+    for flash in [false, true] {
         let folder = scratch();
         let pager = pager(&folder);
         let (model, chats) = (load(llama()), pager.conversations().unwrap());
-        let params = || context_params(1024).with_n_seq_max(3).with_kv_unified(true).with_flash_attention_policy(flash);
+        let params = || flash_params(1024, flash).with_n_seq_max(3).with_kv_unified(true);
         let [mut mixed, mut stock_way, mut resumed] = [(); 3].map(|()| context(&model, params()));
         (0..6).for_each(|turn| drop(decode_seq(&mut mixed, turn % 2, &tokens(turn as u64, 100))));
         let first = chats.save(&mut mixed, 1, "one", &[], &[]).unwrap().written_bytes;
@@ -144,14 +144,14 @@ fn sequences_that_share_blocks_are_saved_apart() {
 
 #[test]
 fn a_mismatch_is_named_and_leaves_the_live_sequence_and_the_history() {
-    let (_turn, folder) = (turn(), scratch());
+    let (_exclusive, folder) = (exclusive(), scratch());
     save(&folder, llama(), context_params(512), "chat", 300);
     let pager = pager(&folder);
     let chats = pager.conversations().unwrap();
     for (spec, params, named) in [
         (llama().with_seed(99), context_params(512), "another model"),
         (llama(), context_params(512).with_type_k(KvCacheType::Q8_0), "KV type"),
-        (llama(), context_params(512).with_flash_attention_policy(0), "flash attention"),
+        (llama(), flash_params(512, false), "flash attention"),
         (llama(), context_params(512).with_rope_freq_scale(0.5), "RoPE"),
     ] {
         let model = load(spec);
@@ -167,7 +167,7 @@ fn a_mismatch_is_named_and_leaves_the_live_sequence_and_the_history() {
 
 #[test]
 fn damaged_files_give_errors_and_a_repaired_one_has_lost_nothing() {
-    let (_turn, folder) = (turn(), scratch());
+    let (_exclusive, folder) = (exclusive(), scratch());
     let expected = save(&folder, llama(), context_params(512), "chat", 300);
     let damages: [fn(&mut Vec<u8>); 3] = [
         Vec::clear,
@@ -208,7 +208,7 @@ fn damaged_files_give_errors_and_a_repaired_one_has_lost_nothing() {
 
 #[test]
 fn the_folder_is_private_has_one_writer_and_keeps_names_inside() {
-    let (_turn, folder) = (turn(), scratch());
+    let (_exclusive, folder) = (exclusive(), scratch());
     save(&folder, llama(), context_params(256), "chat", 10);
     let chats = folder.path().join("chats");
     let mut entries: Vec<_> = fs::read_dir(&chats).unwrap().map(|entry| entry.unwrap().path()).collect();
@@ -234,7 +234,7 @@ fn the_folder_is_private_has_one_writer_and_keeps_names_inside() {
 
 #[test]
 fn a_save_past_the_quota_fails_and_keeps_the_last() {
-    let (_turn, folder) = (turn(), scratch());
+    let (_exclusive, folder) = (exclusive(), scratch());
     let expected = save(&folder, llama(), context_params(2048), "chat", 300);
     let quota = 3 * pager(&folder).stats().store_bytes;
     let pager = Pager::new(config(folder.path()).with_disk_quota(quota)).unwrap();
@@ -251,7 +251,7 @@ fn a_save_past_the_quota_fails_and_keeps_the_last() {
 /// tied to its model, so the generator has to go on giving these weights for this `Spec`.
 #[test]
 fn a_folder_of_format_1_resumes() {
-    let (_turn, folder) = (turn(), scratch());
+    let (_exclusive, folder) = (exclusive(), scratch());
     let spec = llama().with_shape(Shape { layers: 2, kv_heads: 1, head_size: 32, heads: 8, ..Shape::TINY });
     let history: Vec<_> = (0..300).map(|index| LlamaToken(index * 7 % 256)).collect();
     let (fixture, chats) =
@@ -266,7 +266,8 @@ fn a_folder_of_format_1_resumes() {
     }
 
     let pager = pager(&folder);
-    let model = load(spec);
+    // Generated afresh, since a kept copy would hide a change in the generator.
+    let model = load_with(spec.write(&folder).unwrap(), &Default::default());
     let [mut resumed, mut prefilled] = [(); 2].map(|()| context(&model, context_params(512)));
     let conversation = pager.conversations().unwrap().resume(&mut resumed, 0, "chat").unwrap();
     assert_eq!((&conversation.tokens, &conversation.metadata[..]), (&history, &b"notes"[..]));

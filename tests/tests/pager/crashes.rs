@@ -1,8 +1,9 @@
 //! Whenever the process dies or the power fails, the last committed turn resumes whole.
 
 use std::io::{BufRead, BufReader};
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -14,7 +15,6 @@ use rand::{Rng, SeedableRng};
 
 use crate::conversations::config;
 use crate::disk::{Disk, Kind};
-use crate::try_decode;
 
 const TURN_TOKENS: usize = 90;
 /// Set in a copy of this program that is to be a chat for a test to interfere with.
@@ -76,7 +76,7 @@ fn check(folder: &Path, committed: u64, expected: &[Vec<f32>]) -> u64 {
 #[test]
 fn a_loss_of_power_before_any_write_or_sync_keeps_the_last_turn() {
     const TURNS: u64 = 4;
-    let (_turn, folder, disk) = (turn(), scratch(), Disk::new());
+    let (_exclusive, folder, disk) = (exclusive(), scratch(), Disk::new());
     let expected = reference(TURNS + 1);
     let state = Arc::new(Mutex::new((0, Vec::new(), SmallRng::seed_from_u64(3))));
     let (in_rule, journal, root) = (state.clone(), disk.clone(), folder.path().to_owned());
@@ -103,11 +103,6 @@ fn a_loss_of_power_before_any_write_or_sync_keeps_the_last_turn() {
     println!("{} losses of power", crashes.len());
 }
 
-fn start_child(test: &str, folder: &Path) -> Child {
-    let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args(["--exact", test, "--nocapture"]).env(CHILD, folder).stdout(Stdio::piped()).spawn().unwrap()
-}
-
 fn signal(child: &Child, signal: i32) {
     // SAFETY: the process is our child, and has not been waited for.
     assert_eq!(unsafe { libc::kill(child.id() as i32, signal) }, 0);
@@ -116,65 +111,35 @@ fn signal(child: &Child, signal: i32) {
 #[test]
 fn stopped_anywhere_it_goes_on_and_killed_anywhere_it_resumes() {
     const TURNS: u64 = 30;
-    let _turn = turn();
+    /// The chat is stopped after its first commit and killed after its second. After this many it waits for that.
+    const COMMITS: u64 = 3;
+    let _exclusive = exclusive();
     if let Some(folder) = std::env::var_os(CHILD) {
+        let mut commits = 0;
         return chat(config(folder.as_ref()), TURNS, |turn, logits| {
-            println!("\ncommitted {turn} {}", logits[0].to_bits())
+            println!("\ncommitted {turn} {}", logits[0].to_bits());
+            commits += 1;
+            if commits == COMMITS {
+                std::io::stdin().read_line(&mut String::new()).unwrap();
+            }
         });
     }
     let (folder, expected, mut rng) = (scratch(), reference(TURNS + 1), SmallRng::seed_from_u64(4));
-    let (mut turns, mut kills) = (0, 0);
-    while turns < TURNS - 2 {
-        let mut child =
-            start_child("crashes::stopped_anywhere_it_goes_on_and_killed_anywhere_it_resumes", folder.path());
+    let mut turns = 0;
+    while turns + COMMITS <= TURNS {
+        let mut command = test_in_child("crashes::stopped_anywhere_it_goes_on_and_killed_anywhere_it_resumes");
+        let mut child = command.env(CHILD, folder.path()).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let lines = BufReader::new(child.stdout.take().unwrap()).lines().map(Result::unwrap);
-        let mut seen = 0;
+        let mut signals = [&[libc::SIGSTOP, libc::SIGCONT][..], &[libc::SIGKILL]].into_iter();
         for line in lines.filter_map(|line| Some(line.strip_prefix("committed ")?.to_owned())) {
             assert_eq!(line, format!("{turns} {}", expected[turns as usize][0].to_bits()));
-            (turns, seen) = (turns + 1, seen + 1);
-            for &sent in
-                [&[libc::SIGSTOP, libc::SIGCONT][..], &[libc::SIGKILL]].get(seen - 1).copied().unwrap_or_default()
-            {
+            turns += 1;
+            for &sent in signals.next().unwrap_or_default() {
                 std::thread::sleep(Duration::from_micros(rng.random_range(0..25_000)));
                 signal(&child, sent);
             }
         }
-        kills += u32::from(!child.wait().unwrap().success());
-        assert!(seen >= 2, "the chat ended by itself");
+        assert_eq!(child.wait().unwrap().signal(), Some(libc::SIGKILL), "the chat ended by itself");
         turns = check(folder.path(), turns, &expected);
     }
-    assert!(kills >= 3);
-}
-
-#[test]
-fn a_restore_that_is_refused_memory_fails_and_a_retry_succeeds() {
-    let _turn = turn();
-    let Some(folder) = std::env::var_os(CHILD) else {
-        let folder = scratch();
-        let child = start_child("crashes::a_restore_that_is_refused_memory_fails_and_a_retry_succeeds", folder.path());
-        let output = child.wait_with_output().unwrap();
-        return assert!(output.status.success() && String::from_utf8_lossy(&output.stdout).contains("1 passed"));
-    };
-    let spec = Spec::tiny(Family::Llama).with_shape(Shape { ffn: 8192, ..Shape::TINY });
-    let stock = decode(&mut context(&load(spec), context_params(256)), &tokens(0, 8));
-    // Trapped pages do not count as data, so the system refuses to make them writable again.
-    let pager = Pager::new(PagerConfig::new(folder).with_trap(true)).unwrap();
-    let model = load(spec);
-    let mut context = context(&model, context_params(256));
-    decode(&mut context, &tokens(0, 8));
-    context.clear_kv_cache();
-    pager.evict_to(0).unwrap();
-
-    let limit_data = |bytes| {
-        let limit = libc::rlimit { rlim_cur: bytes, rlim_max: libc::RLIM_INFINITY };
-        // SAFETY: the structure is valid for the call.
-        assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_DATA, &limit) }, 0);
-    };
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let data_kib: u64 = status.split("VmData:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap();
-    limit_data((data_kib << 10) + (15 << 20));
-    let refused = try_decode(&pager, &mut context, &tokens(0, 8));
-    limit_data(libc::RLIM_INFINITY);
-    assert!(matches!(refused, Err(PagerError::OutOfMemory { .. })), "{:?}", refused.err());
-    assert_identical(&stock, &decode(&mut context, &tokens(0, 8)), "the retry");
 }

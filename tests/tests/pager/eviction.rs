@@ -9,11 +9,10 @@ use llama_paging::{Layer, Pager, PagerConfig};
 use llama_paging_tests::*;
 
 use crate::disk::{Disk, Kind};
-use crate::overlap::eventually;
 
 #[test]
 fn the_real_model_answers_bit_for_bit_after_any_eviction() {
-    let (_turn, folder) = (turn(), scratch());
+    let (_exclusive, folder) = (exclusive(), scratch());
     let run = |between: &mut dyn FnMut()| {
         let model = load_with(real_model_path(), &LlamaModelParams::default());
         let mut context = context(&model, context_params(1024).with_n_threads(2).with_n_threads_batch(2));
@@ -36,7 +35,7 @@ fn the_real_model_answers_bit_for_bit_after_any_eviction() {
 
 #[test]
 fn the_system_gets_the_memory_back_page_cache_included() {
-    let (_turn, folder) = (turn(), scratch());
+    let (_exclusive, folder) = (exclusive(), scratch());
     // A copy of its own, so that no other process keeps it in the cache.
     let path = folder.path().join("model.gguf");
     std::fs::copy(real_model_path(), &path).unwrap();
@@ -51,6 +50,7 @@ fn the_system_gets_the_memory_back_page_cache_included() {
     let (loaded, counted) = (charged(), pager.stats().resident_bytes);
     assert!(counted <= loaded && counted > loaded * 4 / 5, "the pager counts {counted} of {loaded}");
 
+    // Another reader puts the whole file in the page cache.
     std::fs::read(&path).unwrap();
     pager.evict_to(0).unwrap();
     println!("{loaded} bytes fell to {}", charged());
@@ -60,7 +60,7 @@ fn the_system_gets_the_memory_back_page_cache_included() {
 
 #[test]
 fn late_layers_go_first_and_a_lower_target_restores_nothing() {
-    let (_turn, folder) = (turn(), scratch());
+    let (_exclusive, folder) = (exclusive(), scratch());
     let pager = Pager::new(PagerConfig::new(&folder).with_compressed_tier(false)).unwrap();
     let model = load(Spec::tiny(Family::Llama).with_shape(Shape { layers: 16, ..Shape::TINY }));
     let mut context = context(&model, context_params(512));
@@ -77,7 +77,7 @@ fn late_layers_go_first_and_a_lower_target_restores_nothing() {
 
 #[test]
 fn full_blocks_are_written_behind_unless_that_is_switched_off() {
-    let _turn = turn();
+    let _exclusive = exclusive();
     for write_behind in [true, false] {
         let folder = scratch();
         let pager =
@@ -96,13 +96,14 @@ fn full_blocks_are_written_behind_unless_that_is_switched_off() {
 
 #[test]
 fn on_slow_flash_exact_kv_is_kept_compressed() {
-    let (_turn, folder, disk) = (turn(), scratch(), Disk::new());
+    let (_exclusive, folder, disk) = (exclusive(), scratch(), Disk::new());
     let spec = Spec::tiny(Family::Llama).with_shape(Shape { layers: 16, kv_heads: 4, ..Shape::TINY });
     let stock = converse(&mut context(&load(spec), context_params(1024)), 900, || ());
     let pager = Pager::new(PagerConfig::new(&folder).with_trap(true).with_file_system(disk.shared())).unwrap();
     let one_queue = Mutex::new(());
     disk.set_rule(move |operation| {
-        let _turn = (operation.kind != Kind::Write).then(|| one_queue.lock())?;
+        let _in_queue = (operation.kind != Kind::Write).then(|| one_queue.lock())?;
+        // 40 MB/s.
         std::thread::sleep(Duration::from_nanos(25 * (operation.range.end - operation.range.start)));
         None
     });
@@ -120,11 +121,11 @@ fn on_slow_flash_exact_kv_is_kept_compressed() {
 /// Small enough for an emulator, where it runs with 16 KiB pages too.
 #[test]
 fn blocks_that_share_pages_survive_eviction_and_a_shift() {
-    let (_turn, folder) = (turn(), scratch());
+    let (_exclusive, folder) = (exclusive(), scratch());
     let shape = Shape { layers: 2, width: 64, ffn: 64, heads: 1, kv_heads: 1, head_size: 64, ..Shape::TINY };
     let spec = Spec::tiny(Family::Llama).with_shape(shape).with_weights(Weights::Q4_0).with_tied(false);
     let quantised = context_params(768).with_type_k(KvCacheType::Q8_0).with_type_v(KvCacheType::Q4_0);
-    for params in [quantised, context_params(768).with_flash_attention_policy(0)] {
+    for params in [quantised, flash_params(768, false)] {
         let run = |evict: &dyn Fn()| {
             let model = load(spec);
             let mut context = context(&model, params.clone());

@@ -22,12 +22,12 @@ fn fault_count() -> u32 {
 #[test]
 fn seeded_faults_give_no_wrong_token_and_lose_no_turn() {
     const TURNS: u64 = 12;
-    let _turn = turn();
+    let _exclusive = exclusive();
     let families = [Family::Llama, Family::Gemma3, Family::Lfm2, Family::Qwen3Moe];
     let cases = families.into_iter().zip([Weights::F16, Weights::Q4_0, Weights::Q8_0, Weights::F16]).enumerate();
     let cases = cases.map(|(index, (family, weights))| {
         let spec = Spec::tiny(family).with_weights(weights);
-        let params = context_params(512).with_flash_attention_policy(index as i32 % 2).with_swa_full(false);
+        let params = flash_params(512, index % 2 == 1).with_swa_full(false);
         let model = load(spec);
         let mut stock = context(&model, params.clone());
         (spec, params, (0..TURNS).map(|turn| decode(&mut stock, &tokens(turn, 25))).collect::<Vec<_>>())
@@ -48,7 +48,7 @@ fn seeded_faults_give_no_wrong_token_and_lose_no_turn() {
             let fault = match rng.random_range(0..3) {
                 _ if kind == Kind::Other => Fault::Errno(libc::EIO),
                 0 => Fault::Errno([libc::EIO, libc::ENOSPC, libc::EROFS][rng.random_range(0..3)]),
-                // Embedding rows are read for the first time as they are needed, with no checksum to go by.
+                // Not in the model: a first read, as of an embedding row, has no checksum to go by.
                 1 if kind == Kind::Read => Fault::Flip,
                 _ => Fault::Short(rng.random_range(0..6000)),
             };
@@ -91,7 +91,7 @@ fn seeded_faults_give_no_wrong_token_and_lose_no_turn() {
 
 #[test]
 fn on_a_full_disk_kv_stays_and_weights_still_go() {
-    let (_turn, folder, disk) = (turn(), scratch(), Disk::new());
+    let (_exclusive, folder, disk) = (exclusive(), scratch(), Disk::new());
     let spec = Spec::tiny(Family::Llama);
     let stock = converse(&mut context(&load(spec), context_params(1024)), 600, || ());
     let pager = Pager::new(PagerConfig::new(&folder).with_trap(true).with_file_system(disk.shared())).unwrap();
@@ -107,7 +107,7 @@ fn on_a_full_disk_kv_stays_and_weights_still_go() {
 
 #[test]
 fn a_model_file_that_changes_gives_the_right_logits_or_an_error() {
-    let (_turn, folder) = (turn(), scratch());
+    let (_exclusive, folder) = (exclusive(), scratch());
     let (spec, path) = (Spec::tiny(Family::Llama), folder.path().join("model.gguf"));
     let (original, other) = (fs::read(model_path(spec)).unwrap(), fs::read(model_path(spec.with_seed(99))).unwrap());
     let stock = decode(&mut context(&load(spec), context_params(256)), &tokens(0, 8));
@@ -156,13 +156,49 @@ fn a_model_file_that_changes_gives_the_right_logits_or_an_error() {
 
 #[test]
 fn weights_that_were_never_read_are_not_taken_from_a_changed_file() {
-    let (_turn, folder) = (turn(), scratch());
+    let (_exclusive, folder) = (exclusive(), scratch());
     let (spec, path) = (Spec::tiny(Family::Llama).with_tied(false), folder.path().join("model.gguf"));
     fs::copy(model_path(spec), &path).unwrap();
+    // Otherwise the change could fall in the same tick of the file system's clock.
+    fs::File::open(&path).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
     let pager = Pager::new(PagerConfig::new(&folder)).unwrap();
     let model = load_with(&path, &LlamaModelParams::default());
     pager.wait_until_restored().unwrap();
     fs::write(&path, fs::read(model_path(spec.with_seed(99))).unwrap()).unwrap();
     let outcome = try_decode(&pager, &mut context(&model, context_params(256)), &tokens(0, 8));
     assert!(matches!(outcome, Err(PagerError::ModelChanged { .. })));
+}
+
+#[test]
+fn a_restore_that_is_refused_memory_fails_and_a_retry_succeeds() {
+    // The limit on memory holds for the whole process.
+    const CHILD: &str = "LLAMA_PAGING_TEST_CHILD";
+    let _exclusive = exclusive();
+    let Some(folder) = std::env::var_os(CHILD) else {
+        let mut child = test_in_child("faults::a_restore_that_is_refused_memory_fails_and_a_retry_succeeds");
+        return assert_passes(child.env(CHILD, scratch().path()));
+    };
+    let spec = Spec::tiny(Family::Llama).with_shape(Shape { ffn: 8192, ..Shape::TINY });
+    let stock = decode(&mut context(&load(spec), context_params(256)), &tokens(0, 8));
+    // Trapped pages do not count as data, so the system refuses to make them writable again.
+    let pager = Pager::new(PagerConfig::new(folder).with_trap(true)).unwrap();
+    let model = load(spec);
+    let mut context = context(&model, context_params(256));
+    decode(&mut context, &tokens(0, 8));
+    context.clear_kv_cache();
+    pager.evict_to(0).unwrap();
+
+    let limit_data = |bytes| {
+        let limit = libc::rlimit { rlim_cur: bytes, rlim_max: libc::RLIM_INFINITY };
+        // SAFETY: the structure is valid for the call.
+        assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_DATA, &limit) }, 0);
+    };
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let data_kib: u64 = status.split("VmData:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap();
+    // Enough for threads and staging, and not for the weights.
+    limit_data((data_kib << 10) + (15 << 20));
+    let refused = try_decode(&pager, &mut context, &tokens(0, 8));
+    limit_data(libc::RLIM_INFINITY);
+    assert!(matches!(refused, Err(PagerError::OutOfMemory { .. })), "{:?}", refused.err());
+    assert_identical(&stock, &decode(&mut context, &tokens(0, 8)), "the retry");
 }

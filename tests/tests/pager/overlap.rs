@@ -1,26 +1,16 @@
 //! A decode computes on what is there while the rest is restored.
 
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::{Arc, Condvar, Mutex, OnceLock};
 use std::thread;
-use std::time::{Duration, Instant};
 
 use llama_paging::{Activity, Layer, Pager, PagerConfig, Tier};
 use llama_paging_tests::*;
 
 use crate::disk::{Disk, Kind};
 
-/// Polls for what another thread is to bring about. The limit only keeps a failure from being a hang.
-pub fn eventually(holds: impl Fn() -> bool) -> bool {
-    let start = Instant::now();
-    while !holds() && start.elapsed() < Duration::from_secs(120) {
-        thread::sleep(Duration::from_millis(2));
-    }
-    holds()
-}
-
 #[test]
 fn early_layers_compute_while_a_late_layers_restore_is_held_back() {
-    let (_turn, folder, disk) = (turn(), scratch(), Disk::new());
+    let (_exclusive, folder, disk) = (exclusive(), scratch(), Disk::new());
     let spec = Spec::tiny(Family::Llama).with_tied(false).with_shape(Shape { layers: 6, ..Shape::TINY });
     let ask = |before_question: &dyn Fn(), meanwhile: &(dyn Fn() + Sync)| {
         let model = load(spec);
@@ -36,7 +26,9 @@ fn early_layers_compute_while_a_late_layers_restore_is_held_back() {
 
     let pager = Pager::new(PagerConfig::new(&folder).with_trap(true).with_file_system(disk.shared())).unwrap();
     let gate = Arc::new((Mutex::new(false), Condvar::new()));
+    let stalled_before = OnceLock::new();
     let hold_the_last_layer = || {
+        stalled_before.set(pager.stats().stalled).unwrap();
         pager.evict_to(0).unwrap();
         let in_last_layer = tensor_offset(&model_path(spec), "blk.5.ffn_up.weight") + 8192;
         let gate = gate.clone();
@@ -58,7 +50,7 @@ fn early_layers_compute_while_a_late_layers_restore_is_held_back() {
         assert_eq!(map.iter().find(|layer| layer.layer == Layer::Block(5)).unwrap().weights_resident, 0);
     };
     assert_identical(&stock, &ask(&hold_the_last_layer, &watch_then_open), "held back");
-    assert!(pager.stats().stalled > Duration::ZERO);
+    assert!(pager.stats().stalled > stalled_before.into_inner().unwrap());
 }
 
 fn tensor_offset(path: &std::path::Path, name: &str) -> u64 {
@@ -79,7 +71,7 @@ fn tensor_offset(path: &std::path::Path, name: &str) -> u64 {
 
 #[test]
 fn after_a_prefetch_a_decode_reads_nothing_and_waits_for_nothing() {
-    let (_turn, folder) = (turn(), scratch());
+    let (_exclusive, folder) = (exclusive(), scratch());
     let pager = Pager::new(PagerConfig::new(&folder).with_trap(true)).unwrap();
     let model = load(Spec::tiny(Family::Qwen3).with_tied(true));
     let mut context = context(&model, context_params(1024));

@@ -2,8 +2,7 @@
 
 use std::io::{Read, Write};
 use std::os::unix::net::UnixListener;
-use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{env, fs, thread};
 
 use llama_paging::context::LlamaContext;
@@ -19,15 +18,6 @@ fn config() -> MonitorConfig {
     MonitorConfig::new().with_system_signals(false)
 }
 
-#[track_caller]
-fn eventually(what: &str, mut done: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !done() {
-        assert!(start.elapsed() < Duration::from_secs(60), "{what} did not happen");
-        thread::sleep(Duration::from_millis(2));
-    }
-}
-
 fn held(pager: &Pager) -> u64 {
     let stats = pager.stats();
     stats.weight_bytes + stats.kv_bytes
@@ -36,7 +26,7 @@ fn held(pager: &Pager) -> u64 {
 /// Runs `test` in the middle of a conversation, with the bytes that it holds, and checks that the
 /// conversation then goes on as stock's does.
 fn in_conversation(test: impl FnOnce(&Pager, &mut LlamaContext, u64)) {
-    let _turn = turn();
+    let _exclusive = exclusive();
     let expected = {
         let model = load(SPEC);
         let mut context = context(&model, context_params(1024));
@@ -65,9 +55,9 @@ fn the_background_evicts_and_the_foreground_restores() {
         let monitor = Monitor::start(pager, config()).unwrap();
         for leave in [Monitor::on_background, |monitor: &Monitor| monitor.on_trim_memory(40)] {
             leave(&monitor);
-            eventually("the eviction", || held(pager) < whole / 20);
+            assert!(eventually(|| held(pager) < whole / 20), "the eviction did not happen");
             monitor.on_foreground();
-            eventually("the restore", || held(pager) > whole * 9 / 10);
+            assert!(eventually(|| held(pager) > whole * 9 / 10), "the restore did not happen");
         }
     });
 }
@@ -78,7 +68,7 @@ fn the_idle_timeout_evicts_after_every_use() {
         let _monitor = Monitor::start(pager, config().with_idle_timeout(Duration::from_millis(50))).unwrap();
         for _ in 0..3 {
             aside(context);
-            eventually("the eviction", || held(pager) < whole / 20);
+            assert!(eventually(|| held(pager) < whole / 20), "the eviction did not happen");
         }
     });
 }
@@ -90,7 +80,7 @@ fn pressure_bounds_decodes_but_fails_none() {
         pager.set_budget(Some(100 * whole)).unwrap();
         let monitor = Monitor::start(pager, config().with_calm_period(NEVER)).unwrap();
         monitor.on_trim_memory(15);
-        eventually("the eviction", || held(pager) < whole / 20);
+        assert!(eventually(|| held(pager) < whole / 20), "the eviction did not happen");
         assert_identical(&expected, &aside(context), "under pressure");
         assert!(held(pager) < whole / 2);
 
@@ -111,17 +101,29 @@ fn calm_restores() {
         let read = pager.stats().bytes_read;
         let monitor = Monitor::start(pager, config().with_calm_period(Duration::from_millis(50))).unwrap();
         monitor.on_trim_memory(15);
-        eventually("the restore", || pager.stats().bytes_read > read + whole / 2 && held(pager) > whole * 9 / 10);
+        assert!(
+            eventually(|| pager.stats().bytes_read > read + whole / 2 && held(pager) > whole * 9 / 10),
+            "the restore did not happen"
+        );
     });
 }
 
 #[test]
 fn decodes_are_right_under_a_storm_of_calls() {
-    in_conversation(|pager, context, _| {
+    in_conversation(|pager, context, whole| {
         let expected = aside(context);
         let monitor = Monitor::start(pager, config().with_calm_period(Duration::ZERO)).unwrap();
+        let enough_read = pager.stats().bytes_read + 3 * whole;
         thread::scope(|scope| {
-            let decodes = scope.spawn(|| (0..10).for_each(|_| assert_identical(&expected, &aside(context), "storm")));
+            let decodes = scope.spawn(|| {
+                let mut decodes = 0;
+                let has_stormed = || {
+                    assert_identical(&expected, &aside(context), "storm");
+                    decodes += 1;
+                    decodes >= 10 && pager.stats().bytes_read > enough_read
+                };
+                assert!(eventually(has_stormed), "little was evicted");
+            });
             for level in [5, 20, 10, 40, 15].into_iter().cycle().take_while(|_| !decodes.is_finished()) {
                 monitor.on_trim_memory(level);
                 thread::sleep(Duration::from_millis(3));
@@ -143,13 +145,19 @@ fn an_idle_monitor_is_never_woken_and_leaves_no_thread() {
     in_conversation(|pager, _, _| {
         pager.flush().unwrap();
         let monitor = Monitor::start(pager, config()).unwrap();
-        eventually("the monitor's sleep", || status().is_some_and(|status| status.contains("S (sleeping)")));
-        thread::sleep(Duration::from_millis(100));
-        let before = switches();
-        thread::sleep(Duration::from_millis(500));
-        assert_eq!(switches(), before);
+        assert!(
+            eventually(|| status().is_some_and(|status| status.contains("S (sleeping)"))),
+            "the monitor's sleep did not happen"
+        );
+        // On a busy machine the thread may still be starting. One that polls would never be this quiet.
+        let is_quiet = || {
+            let before = switches();
+            thread::sleep(Duration::from_millis(1500));
+            switches() == before
+        };
+        assert!(eventually(is_quiet), "the monitor keeps waking");
         drop(monitor);
-        eventually("the end of the thread", || status().is_none());
+        assert!(eventually(|| status().is_none()), "the end of the thread did not happen");
     });
 }
 
@@ -160,23 +168,22 @@ fn an_event_from_systemd_evicts_one_step() {
     let Some(socket) = env::var_os(MARK) else {
         let folder = tempfile::tempdir().unwrap();
         let socket = folder.path().join("socket");
-        let mut child = Command::new(env::current_exe().unwrap());
-        child.args(["--exact", "an_event_from_systemd_evicts_one_step"]).env(MARK, &socket);
-        let output = child.env("MEMORY_PRESSURE_WATCH", &socket).env("MEMORY_PRESSURE_WRITE", "aGk=").output().unwrap();
-        let printed = String::from_utf8_lossy(&output.stdout);
-        assert!(output.status.success() && printed.contains("1 passed"), "{printed}");
-        return;
+        let mut child = test_in_child("an_event_from_systemd_evicts_one_step");
+        child.env(MARK, &socket).env("MEMORY_PRESSURE_WATCH", &socket).env("MEMORY_PRESSURE_WRITE", "aGk=");
+        return assert_passes(&mut child);
     };
     in_conversation(|pager, _, whole| {
         let listener = UnixListener::bind(socket).unwrap();
+        listener.set_nonblocking(true).unwrap();
         let _monitor = Monitor::start(pager, MonitorConfig::new().with_calm_period(NEVER)).unwrap();
-        let (mut systemd, mut greeting) = (listener.accept().unwrap().0, [0; 2]);
+        let (mut systemd, mut greeting) = (listener.accept().expect("the monitor connects as it starts").0, [0; 2]);
+        systemd.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
         systemd.read_exact(&mut greeting).unwrap();
         assert_eq!((&greeting, held(pager)), (b"hi", whole));
 
         let before = pager.stats().resident_bytes;
         systemd.write_all(b"x").unwrap();
-        eventually("the step", || pager.stats().resident_bytes <= before * 4 / 5);
+        assert!(eventually(|| pager.stats().resident_bytes <= before * 4 / 5), "the step did not happen");
         assert!(held(pager) > whole / 4);
     });
 }

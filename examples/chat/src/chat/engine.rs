@@ -152,7 +152,12 @@ fn pager_config(args: &MemoryArgs, model_size: u64) -> Result<PagerConfig> {
         Codec::Q8 => KvCodec::Q8,
         Codec::Q4 => KvCodec::Q4,
     };
-    let config = PagerConfig::new(folder).with_kv_codec(codec).with_block_attention(!args.no_block_attention);
-    let config = args.conversation.iter().fold(config, PagerConfig::with_conversations);
-    Ok(args.budget.map(|budget| budget.of(model_size)).into_iter().fold(config, PagerConfig::with_budget))
+    let mut config = PagerConfig::new(folder).with_kv_codec(codec).with_block_attention(!args.no_block_attention);
+    if let Some(folder) = &args.conversation {
+        config = config.with_conversations(folder);
+    }
+    if let Some(budget) = args.budget {
+        config = config.with_budget(budget.of(model_size));
+    }
+    Ok(config)
 }

@@ -185,7 +185,7 @@ fn own_template(model: &LlamaModel) -> String {
 }
 
 fn monitor(pager: &Pager, args: &MemoryArgs) -> Result<Option<Monitor>> {
-    let config = args.idle.into_iter().fold(MonitorConfig::new(), MonitorConfig::with_idle_timeout);
+    let config = args.idle.map_or_else(MonitorConfig::new, |idle| MonitorConfig::new().with_idle_timeout(idle));
     let monitor = (!args.no_monitor).then(|| Monitor::start(pager, config));
     monitor.transpose().context("cannot watch for memory pressure (--no-monitor does without)")
 }

@@ -30,7 +30,7 @@ fn seeds(default: Range<u64>) -> Range<u64> {
 /// Runs each seed's script with no pager, then under one. `drive` is handed the second run, to start with an action
 /// of its choice between the calls.
 fn check(default: Range<u64>, trap: bool, drive: impl Fn(&Pager, SmallRng, &mut dyn FnMut(&mut dyn FnMut()))) {
-    let _turn = turn();
+    let _exclusive = exclusive();
     for seed in seeds(default) {
         let (setup, folder) = (Setup::new(seed), scratch());
         println!("seed {seed}: {setup:?}");
@@ -61,7 +61,7 @@ fn check(default: Range<u64>, trap: bool, drive: impl Fn(&Pager, SmallRng, &mut 
         });
         assert_eq!(expected.len(), 0);
         let stats = pager.stats();
-        assert!(stats.bytes_read > setup.spec.weight_bytes().unwrap(), "seed {seed} restored nothing: {stats:?}");
+        assert!(stats.bytes_read > setup.spec.weight_bytes().unwrap() * 3 / 2, "seed {seed} only loaded: {stats:?}");
         assert_eq!((stats.weight_bytes, stats.kv_bytes, stats.compressed_bytes), (0, 0, 0), "seed {seed} leaks");
     }
 }

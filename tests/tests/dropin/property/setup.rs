@@ -32,7 +32,7 @@ impl Setup {
         let rng = &mut SmallRng::seed_from_u64(seed);
         let family = Family::DECODERS[seed as usize % Family::DECODERS.len()];
         let weights = [Weights::F16, Weights::Q4_0, Weights::BF16, Weights::Q4_K_M, Weights::Q8_0][seed as usize % 5];
-        // One KV head makes quantised blocks that share pages, and 515 tokens make matrices that end inside one.
+        // One KV head makes quantised blocks that share pages, and a vocabulary of 515 makes matrices that end inside one.
         let (kv_heads, vocabulary) = (pick(rng, &[1, 2, 4]), pick(rng, &[512, 515]));
         let shape = Shape { layers: pick(rng, &[2, 3]), ffn: 256, kv_heads, vocabulary, ..Shape::TINY };
         let spec = Spec { family, shape, weights, tied: rng.random(), splits: pick(rng, &[1, 1, 3]), seed };
