@@ -2,9 +2,10 @@
 CARGO ?= cargo
 BUILD := --release --workspace
 CLI := $(or $(CARGO_TARGET_DIR),target)/release/llama-paging
+DOC := doc $(BUILD) --no-deps --lib
 TEST_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: build demo test lint
+.PHONY: build demo test lint doc
 
 build:
 	@scripts/setup.sh build
@@ -26,3 +27,8 @@ lint:
 	@scripts/setup.sh lint
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy $(BUILD) --all-targets -- -D warnings
+	RUSTDOCFLAGS='-D warnings' $(CARGO) $(DOC)
+
+doc:
+	@scripts/setup.sh build
+	$(CARGO) $(DOC) --open
