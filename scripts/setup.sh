@@ -39,6 +39,7 @@ need libclang-dev "generates the bindings" \
 need ca-certificates "verifies downloads" any_exists /etc/ssl/certs/ca-certificates.crt "${SSL_CERT_FILE:-/nonexistent}"
 
 if [ "$job" = test ]; then
+    need ocl-icd-libopencl1 "loads OpenCL drivers" any_exists /usr/lib*/libOpenCL.so.1 /usr/lib/*/libOpenCL.so.1
     need pocl-opencl-icd "runs the OpenCL kernels on the CPU" any_exists /etc/OpenCL/vendors/pocl.icd
     need oclgrind "checks the OpenCL kernels for races" has oclgrind
     need default-jdk-headless "runs the JNI example" has javac
