@@ -22,7 +22,8 @@ fn logits_outlive_an_eviction() {
         batch.add_sequence(&tokens(1, 200), 0, true).unwrap();
         context.decode(&mut batch).unwrap();
         evict();
-        (0..200).flat_map(|index| context.get_logits_ith(index)).copied().collect()
+        let logits: Vec<_> = (0..200).flat_map(|index| context.get_logits_ith(index)).copied().collect();
+        [logits, decode(&mut context, &tokens(2, 1))].concat()
     });
 }
 
