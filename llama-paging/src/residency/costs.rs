@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::estimate::{Correction, PerByte};
+use super::estimate::{Correction, PerByte, Recent};
 use crate::codec::{BLOCK_TOKENS, Format};
 use crate::config::PagerConfig;
 use crate::planner::Costs;
@@ -53,9 +53,9 @@ pub(super) struct Meter {
     /// `None` if a prefetch has made it void.
     forecast: Option<Forecast>,
     correction: Correction,
-    /// Seconds of compute: of the latest short pass, and of the one that ended the last return.
-    question_seconds: f64,
-    return_seconds: f64,
+    /// Seconds of compute: of short passes, and of those that ended a return.
+    question_seconds: Recent,
+    return_seconds: Recent,
     /// Whether the running call has made a short pass.
     pub asked: bool,
 }
@@ -79,8 +79,8 @@ impl Default for Meter {
             forecast: None,
             asked: false,
             correction: Correction::default(),
-            question_seconds: 0.0,
-            return_seconds: 0.0,
+            question_seconds: Recent::default(),
+            return_seconds: Recent::default(),
         }
     }
 }
@@ -133,7 +133,7 @@ impl Meter {
 
     pub fn note_question(&mut self, seconds: f64) {
         self.asked = true;
-        self.question_seconds = seconds;
+        self.question_seconds.observe(seconds);
     }
 
     /// Takes the planner's times for the coming return and for its compute alone, and gives the time to expect.
@@ -157,7 +157,9 @@ impl Meter {
         {
             self.correction.observe(delay, seconds - compute);
         }
-        self.return_seconds = self.question_seconds;
+        if let Some(seconds) = self.question_seconds.latest() {
+            self.return_seconds.observe(seconds);
+        }
     }
 
     pub fn read_rate(&self) -> f64 {
@@ -189,8 +191,8 @@ impl Meter {
 
     /// The planner's costs for stages of these sizes. A short question takes time in proportion to the bytes it reads.
     pub fn costs(&self, stage_bytes: impl Iterator<Item = u64> + Clone) -> Costs {
-        let seconds_per_byte =
-            self.return_seconds.max(self.question_seconds) / stage_bytes.clone().sum::<u64>().max(1) as f64;
+        let seconds = self.return_seconds.get().max(self.question_seconds.get());
+        let seconds_per_byte = seconds / stage_bytes.clone().sum::<u64>().max(1) as f64;
         let fault_time = self.restore_time[Format::Raw as usize].get();
         Costs {
             read_rate: self.read_rate(),

@@ -17,6 +17,27 @@ fn push_bounded<T>(recent: &mut VecDeque<T>, value: T, most: usize) {
     recent.push_front(value);
 }
 
+/// A time that drifts, as that of a pass does with its context: the median of the last few.
+#[derive(Default)]
+pub(super) struct Recent(VecDeque<f64>);
+
+impl Recent {
+    const SAMPLES: usize = 3;
+
+    pub fn observe(&mut self, seconds: f64) {
+        push_bounded(&mut self.0, seconds, Self::SAMPLES);
+    }
+
+    /// Zero before the first.
+    pub fn get(&self) -> f64 {
+        median(self.0.iter().copied()).unwrap_or_default()
+    }
+
+    pub fn latest(&self) -> Option<f64> {
+        self.0.front().copied()
+    }
+}
+
 /// A cost for each byte: the median over the last few batches of bytes.
 #[derive(Clone)]
 pub(super) struct PerByte {
@@ -86,6 +107,16 @@ mod tests {
     use super::*;
 
     const GB: u64 = 1_000_000_000;
+
+    #[test]
+    fn a_time_changes_once_two_samples_agree() {
+        let mut time = Recent::default();
+        let after = |seconds| {
+            time.observe(seconds);
+            time.get()
+        };
+        assert_eq!([2.0, 9.0, 2.0, 2.0, 5.0, 5.0].map(after), [2.0, 2.0, 2.0, 2.0, 2.0, 5.0]);
+    }
 
     #[test]
     fn a_cost_ignores_one_slow_batch_and_follows_a_lasting_change() {
