@@ -152,6 +152,8 @@ impl Survival {
         while chat.call::<Held>(&Request::Stats)?.weights_and_kv < whole && start.elapsed() < LONGEST_RECOVERY {
             thread::sleep(CALM / 5);
         }
+        // The pager counts memory from when its restore is queued.
+        chat.call::<Held>(&Request::Settle)?;
         thread::sleep(2 * CALM);
         let (memory_before_bytes, zram_before) = (cgroup.usage()?, memory::zram_bytes());
 
