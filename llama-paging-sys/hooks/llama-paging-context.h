@@ -70,6 +70,8 @@ public:
     void undo(const llama_ubatch & ubatch);
 
 private:
+    void copy_recurrent_states();
+    bool restore_recurrent_states();
     bool window_has_moved_on() const;
 
     llama_context * ctx;
@@ -77,11 +79,11 @@ private:
 
     // How things were before the batch.
     struct sequence_start {
-        llama_pos            position;
-        llama_pos            oldest_needed;
-        std::vector<uint8_t> recurrent_state;
+        llama_pos position;
+        llama_pos oldest_needed;
     };
     std::map<llama_seq_id, sequence_start> starts;
+    std::vector<std::vector<uint8_t>>      recurrent_states;  // By sequence. Empty if none were copied.
     std::vector<std::vector<uint32_t>>     heads;
 };
 

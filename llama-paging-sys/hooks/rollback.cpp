@@ -81,25 +81,45 @@ bool compute_call::before(const llama_ubatch & ubatch, size_t batch_tokens) {
         return true;
     }
     // Recurrent state is updated in place, layer by layer, so a batch that may stop half-way needs a copy.
-    const bool copy_state = is_recurrent(ctx->get_model()) && (ubatch.n_tokens < batch_tokens || hooks()->restore_expected());
+    if (starts.empty() && is_recurrent(ctx->get_model()) && (ubatch.n_tokens < batch_tokens || hooks()->restore_expected())) {
+        copy_recurrent_states();
+    }
     const llama_kv_cache * sliding = sliding_cache(ctx->get_memory());
     for (const auto & [seq, position] : first_positions(ubatch)) {
-        const auto [start, is_new] = starts.try_emplace(seq, sequence_start{ position, 0, {} });
+        const auto [start, is_new] = starts.try_emplace(seq, sequence_start{ position, 0 });
         if (is_new && sliding) {
             const llama_pos oldest      = sliding->seq_pos_min(seq);
             const llama_pos in_window   = position + 1 - llama_pos(ctx->get_model().hparams.n_swa);
             start->second.oldest_needed = oldest < 0 ? position : std::max(oldest, in_window);
         }
-        if (is_new && copy_state) {
-            auto & state = start->second.recurrent_state;
-            state.resize(ctx->state_seq_get_size(seq, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY));
-            if (!ctx->state_seq_get_data(seq, state.data(), state.size(), LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY) || watch.failed()) {
-                state.clear();
-            }
-        }
     }
     undo(ubatch);
     return !watch.failed();
+}
+
+// Of all sequences: llama.cpp gives those outside the batch other cells, and only the graph moves their data.
+void compute_call::copy_recurrent_states() {
+    recurrent_states.resize(ctx->n_seq_max());
+    for (llama_seq_id seq = 0; seq < llama_seq_id(recurrent_states.size()); ++seq) {
+        auto & state = recurrent_states[seq];
+        state.resize(ctx->state_seq_get_size(seq, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY));
+        if (!ctx->state_seq_get_data(seq, state.data(), state.size(), LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY) || watch.failed()) {
+            state.clear();
+        }
+    }
+}
+
+// Returns false if some sequence's state may now be wrong.
+bool compute_call::restore_recurrent_states() {
+    bool whole = true;
+    for (llama_seq_id seq = 0; seq < llama_seq_id(ctx->n_seq_max()); ++seq) {
+        if (recurrent_states.empty()) {
+            whole &= starts.count(seq) > 0 || ctx->get_memory()->seq_pos_max(seq) < 0;
+        } else if (const auto & state = recurrent_states[seq]; !state.empty()) {
+            whole &= ctx->state_seq_set_data(seq, state.data(), state.size(), LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY) != 0;
+        }
+    }
+    return whole;
 }
 
 bool compute_call::window_has_moved_on() const {
@@ -115,15 +135,12 @@ void compute_call::undo(const llama_ubatch & ubatch) {
         return;
     }
     // llama.cpp removes only the failed ubatch, and each of its tokens from only the first of its sequences.
-    auto removed = first_positions(ubatch);
-    bool whole   = true;
+    auto       removed   = first_positions(ubatch);
+    const bool recurrent = is_recurrent(ctx->get_model());
+    bool       whole     = !recurrent || restore_recurrent_states();
     // A hybrid's copy of its state holds its window too.
-    if (is_recurrent(ctx->get_model()) || !window_has_moved_on()) {
+    if (recurrent || !window_has_moved_on()) {
         for (const auto & [seq, start] : starts) {
-            const auto & state = start.recurrent_state;
-            if (!state.empty()) {
-                whole &= ctx->state_seq_set_data(seq, state.data(), state.size(), LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY) != 0;
-            }
             removed[seq] = start.position;
         }
     } else {

@@ -55,6 +55,25 @@ fn a_batch_is_refused_after_its_first_micro_batch() {
     }
 }
 
+/// Sequence 2's recurrent state lies between those of 0 and 1, so their batch moves it aside.
+#[test]
+fn a_refused_batch_spares_the_recurrent_state_of_other_sequences() {
+    check(Family::Lfm2, Layout::TRANSPOSED, |pager, context| {
+        for sequence in [0, 2, 1] {
+            decode_seq(context, sequence, &tokens(sequence as u64, 4));
+        }
+        let mut batch = LlamaBatch::new(200, 1);
+        for sequence in [0, 1] {
+            for (token, position) in tokens(3, 100).into_iter().zip(4..) {
+                batch.add(token, position, &[sequence], position == 103).unwrap();
+            }
+        }
+        let last = decode_with_retries(pager, context, &mut batch);
+        pager.inspect(|pager| drop(pager.set_budget(None).unwrap()));
+        [last, decode_seq(context, 2, &tokens(4, 2))].concat()
+    });
+}
+
 /// Shifting quantised keys takes a compute buffer that holds them all as floats.
 #[test]
 fn a_refused_shift_stays_pending() {
