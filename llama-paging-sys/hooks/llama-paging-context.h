@@ -83,7 +83,7 @@ private:
         llama_pos oldest_needed;
     };
     std::map<llama_seq_id, sequence_start> starts;
-    std::vector<std::vector<uint8_t>>      recurrent_states;  // By sequence. Empty if none were copied.
+    std::vector<uint8_t>                   recurrent_states;  // Empty if they were not copied.
     std::vector<std::vector<uint32_t>>     heads;
 };
 

@@ -98,28 +98,26 @@ bool compute_call::before(const llama_ubatch & ubatch, size_t batch_tokens) {
 }
 
 // Of all sequences: llama.cpp gives those outside the batch other cells, and only the graph moves their data.
+// They are copied as one state, which keeps shared cells shared.
 void compute_call::copy_recurrent_states() {
-    recurrent_states.resize(ctx->n_seq_max());
-    for (llama_seq_id seq = 0; seq < llama_seq_id(recurrent_states.size()); ++seq) {
-        auto & state = recurrent_states[seq];
-        state.resize(ctx->state_seq_get_size(seq, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY));
-        if (!ctx->state_seq_get_data(seq, state.data(), state.size(), LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY) || watch.failed()) {
-            state.clear();
-        }
+    auto & states = recurrent_states;
+    states.resize(ctx->state_seq_get_size(-1, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY));
+    if (!ctx->state_seq_get_data(-1, states.data(), states.size(), LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY) || watch.failed()) {
+        states.clear();
     }
 }
 
-// Returns false if some sequence's state may now be wrong.
+// Returns false if the state of a sequence outside the batch may now be wrong.
 bool compute_call::restore_recurrent_states() {
-    bool whole = true;
+    if (const auto & states = recurrent_states; !states.empty()) {
+        return ctx->state_seq_set_data(-1, states.data(), states.size(), LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY) != 0;
+    }
     for (llama_seq_id seq = 0; seq < llama_seq_id(ctx->n_seq_max()); ++seq) {
-        if (recurrent_states.empty()) {
-            whole &= starts.count(seq) > 0 || ctx->get_memory()->seq_pos_max(seq) < 0;
-        } else if (const auto & state = recurrent_states[seq]; !state.empty()) {
-            whole &= ctx->state_seq_set_data(seq, state.data(), state.size(), LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY) != 0;
+        if (starts.count(seq) == 0 && ctx->get_memory()->seq_pos_max(seq) >= 0) {
+            return false;
         }
     }
-    return whole;
+    return true;
 }
 
 bool compute_call::window_has_moved_on() const {
