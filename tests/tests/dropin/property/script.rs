@@ -123,6 +123,10 @@ impl Script<'_> {
         let most = if self.setup.slides() { self.setup.ubatch as usize / sequences.len() } else { usize::MAX };
         for sequence in sequences {
             let start = self.end_of(sequence) as usize;
+            if self.setup.spec.family == Family::Lfm2 {
+                // Some calls leave stock's attention cells past the recurrent state's end. A failed decode drops those.
+                self.context.clear_kv_cache_seq(Some(sequence as u32), Some(start as u32), None).unwrap();
+            }
             let count = match self.rng.random_range(0..8) {
                 0..2 => 1,
                 2..5 => self.rng.random_range(2..12),
