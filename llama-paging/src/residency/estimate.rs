@@ -39,7 +39,6 @@ impl Recent {
 }
 
 /// A cost for each byte: the median over the last few batches of bytes.
-#[derive(Clone)]
 pub(super) struct PerByte {
     /// The newest first.
     batches: VecDeque<f64>,
@@ -66,8 +65,10 @@ impl PerByte {
         if self.bytes >= Self::BATCH_BYTES {
             push_bounded(&mut self.batches, mean, Self::BATCHES);
             (self.cost, self.bytes) = (0.0, 0.0);
+            self.estimate = median(self.batches.iter().copied()).unwrap_or(mean);
+        } else if self.batches.is_empty() {
+            self.estimate = mean;
         }
-        self.estimate = median(self.batches.iter().copied()).unwrap_or(mean);
     }
 
     pub fn get(&self) -> f64 {
