@@ -4,6 +4,8 @@ use crate::{Family, Metadata, Shape, Spec, TensorInfo, TensorType, Value, Weight
 
 /// Tokens that a recurrent layer's convolution spans.
 const CONVOLUTION: usize = 3;
+/// Tokens that the convolution of a Mamba2 layer spans.
+const SSM_CONVOLUTION: usize = 4;
 
 /// A tensor, and the distribution of its values.
 pub(crate) struct Parameter {
@@ -90,6 +92,18 @@ impl Blueprint {
                 self.key("attention.causal", false);
                 self.key("pooling_type", llama_cpp_sys_2::LLAMA_POOLING_TYPE_MEAN as u32);
             }
+            Family::Mamba2 => {
+                let (inner, state) = state_space_sizes(shape);
+                // Converted Mamba2 models have zeros here, since they have no attention and no FFN.
+                for unused in ["feed_forward_length", "attention.head_count", "attention.head_count_kv"] {
+                    self.count(unused, 0);
+                }
+                self.count("ssm.conv_kernel", SSM_CONVOLUTION);
+                self.count("ssm.inner_size", inner);
+                self.count("ssm.state_size", state);
+                self.count("ssm.time_step_rank", shape.heads);
+                self.count("ssm.group_count", 1);
+            }
         }
     }
 
@@ -136,6 +150,10 @@ impl Blueprint {
             self.matrix("ffn_up", &[width, ffn]);
             self.matrix("ffn_down", &[ffn, width]);
             return self.biased_norm("layer_output_norm");
+        }
+        if family == Mamba2 {
+            self.norm("attn_norm", width);
+            return self.state_space();
         }
         if family != Exaone4 {
             self.norm("attn_norm", width);
@@ -194,6 +212,21 @@ impl Blueprint {
         self.matrix("shortconv.in_proj", &[width, 3 * width]);
         self.exact_matrix("shortconv.conv", &[CONVOLUTION, width]);
         self.matrix("shortconv.out_proj", &[width, width]);
+    }
+
+    fn state_space(&mut self) {
+        let Shape { width, heads, .. } = self.spec.shape;
+        let (inner, state) = state_space_sizes(self.spec.shape);
+        let convolved = inner + 2 * state;
+        self.matrix("ssm_in", &[width, inner + convolved + heads]);
+        self.exact_matrix("ssm_conv1d", &[SSM_CONVOLUTION, convolved]);
+        self.bias("ssm_conv1d", convolved);
+        // Short time steps and a small, always negative A make the state fade over about a hundred tokens.
+        self.push("ssm_dt.bias", &[heads], TensorType::F32, -3.0, 0.1);
+        self.push("ssm_a", &[1, heads], TensorType::F32, -0.125, 0.03);
+        self.push("ssm_d", &[1, heads], TensorType::F32, 1.0, 0.1);
+        self.norm("ssm_norm", inner);
+        self.matrix("ssm_out", &[inner, width]);
     }
 
     fn experts(&mut self) {
@@ -260,6 +293,11 @@ impl Blueprint {
 
 fn is_recurrent(layer: usize) -> bool {
     layer.is_multiple_of(2)
+}
+
+/// The channels of a Mamba2 layer, and the values of state that each channel keeps.
+fn state_space_sizes(shape: Shape) -> (usize, usize) {
+    (shape.heads * shape.head_size, 2 * shape.head_size)
 }
 
 /// The two parts of a latent cache row: the compressed keys and values, and the part that carries the position.

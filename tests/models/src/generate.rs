@@ -47,12 +47,12 @@ impl Spec {
         Ok(path(0))
     }
 
-    /// Generates a LoRA adapter for the model's attention and FFN matrices, unless it is in `folder` already.
+    /// Generates a LoRA adapter for the model's attention, FFN and state-space matrices, unless `folder` has it.
     pub fn write_lora(&self, folder: impl AsRef<Path>) -> Result<PathBuf> {
         let mut parameters = Vec::new();
         for Parameter { info: TensorInfo { name, dims, .. }, .. } in self.blueprint()?.parameters {
-            let adapted = ["attn_q.weight", "attn_v.weight", "attn_output.weight", "ffn_down.weight"];
-            if adapted.iter().any(|ending| name.ends_with(ending)) {
+            let adapted = ["attn_q", "attn_v", "attn_output", "ffn_down", "ssm_in", "ssm_out"];
+            if adapted.iter().any(|matrix| name.ends_with(&format!("{matrix}.weight"))) {
                 for (half, dims) in [("a", [dims[0], LORA_RANK]), ("b", [LORA_RANK, dims[1]])] {
                     let info = TensorInfo::new(format!("{name}.lora_{half}"), &dims, TensorType::F16);
                     parameters.push(Parameter { info, mean: 0.0, deviation: 0.5 / (dims[0] as f32).sqrt() });

@@ -27,10 +27,13 @@ pub enum Family {
     DeepSeek2,
     /// An encoder: embeddings, no logits and no KV cache.
     Bert,
+    /// A purely recurrent model with no KV cache. Each layer has [`Shape::heads`] state-space heads of
+    /// [`Shape::head_size`] channels, and each channel keeps twice `head_size` F32 values of state for a sequence.
+    Mamba2,
 }
 
 impl Family {
-    /// Every family that gives logits, which is all but [`Bert`](Self::Bert).
+    /// Every family that gives logits and has a KV cache. Seeded tests index this array, so it must not change.
     pub const DECODERS: [Self; 8] = [
         Self::Llama,
         Self::Qwen2,
@@ -167,6 +170,12 @@ impl Spec {
         let body = Shape { layers: 12, width: 768, ffn: 2048, vocabulary: 32000, ..Shape::TINY };
         let shape = Shape { heads: 12, kv_heads: 4, head_size: 64, experts: 32, experts_used: 4, ..body };
         Self::tiny(Family::Qwen3Moe).with_shape(shape).with_tied(true)
+    }
+
+    /// Mamba2-130M's shape: 0.26 GB in F16, and 18.5 MiB of state a sequence.
+    pub const fn mamba2_130m() -> Self {
+        let shape = Shape { layers: 24, width: 768, heads: 24, head_size: 64, vocabulary: 50288, ..Shape::TINY };
+        Self::tiny(Family::Mamba2).with_shape(shape).with_tied(true)
     }
 
     /// The same with other sizes.
