@@ -22,6 +22,7 @@ pub enum Command {
         hf: hub::Spec,
     },
     /// Measure how fast a model returns from eviction, beside stock llama.cpp
+    #[cfg(feature = "bench")]
     Bench(Box<llama_paging_bench::Args>),
     /// List the OpenCL devices, and why any of them cannot be used
     Devices,

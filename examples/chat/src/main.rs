@@ -28,6 +28,7 @@ fn main() -> ExitCode {
 fn run(command: Command) -> Result<ExitCode> {
     let output = match command {
         Command::Chat(args) => return chat::run(&args),
+        #[cfg(feature = "bench")]
         Command::Bench(args) => return llama_paging_bench::run(*args).map(|()| ExitCode::SUCCESS),
         Command::Fetch { hf } => [hub::fetch(&hf)?.as_os_str().as_encoded_bytes(), b"\n"].concat(),
         Command::Devices => devices()?.into_bytes(),
