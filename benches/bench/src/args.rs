@@ -1,6 +1,5 @@
 //! The command line.
 
-use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::{ValueEnum, value_parser};
@@ -95,13 +94,6 @@ pub(crate) struct Common {
     /// Also write the tables, the JSON and any SVG plots into this folder
     #[arg(short, long, global = true, value_name = "DIR")]
     pub out: Option<PathBuf>,
-}
-
-impl Common {
-    pub fn threads(&self) -> u16 {
-        let cores = || std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
-        self.threads.unwrap_or_else(|| cores().try_into().unwrap_or(u16::MAX))
-    }
 }
 
 #[derive(Debug, clap::Args)]

@@ -2,16 +2,23 @@
 //!
 //! The process that the user starts never loads a model. It starts workers, which are copies of
 //! itself, tells them what to do over a pipe, and asks the operating system what memory they hold.
+//! Those answers come from Linux's `/proc` and cgroups, so other systems build only the command line.
 
+#[cfg_attr(not(target_os = "linux"), allow(dead_code))]
 mod args;
-mod interrupt;
+#[cfg(target_os = "linux")]
 mod os;
+#[cfg(target_os = "linux")]
 mod pressure;
+#[cfg(target_os = "linux")]
 mod report;
+#[cfg(target_os = "linux")]
 mod returns;
-mod summary;
+#[cfg(target_os = "linux")]
 mod tile;
+#[cfg(target_os = "linux")]
 mod worker;
+#[cfg(target_os = "linux")]
 mod workload;
 
 pub use args::Args;
@@ -23,15 +30,25 @@ pub use args::Args;
 ///
 /// # Errors
 ///
-/// If the arguments do not fit together, or a model, file or worker fails. A missed target is a
-/// result and not an error.
+/// If the system is not Linux, the arguments do not fit together, or a model, file or worker fails.
+/// A missed target is a result and not an error.
 pub fn run(args: Args) -> anyhow::Result<()> {
-    if worker::is_worker() {
+    dispatch(&args)
+}
+
+#[cfg(target_os = "linux")]
+fn dispatch(args: &Args) -> anyhow::Result<()> {
+    if llama_paging_harness::process::is_worker() {
         return worker::serve();
     }
-    interrupt::catch()?;
+    llama_paging_harness::interrupt::catch()?;
     match &args.command {
         None => returns::run(&args.common, &args.returns),
         Some(args::Command::Pressure(pressure)) => pressure::run(&args.common, pressure),
     }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn dispatch(_: &Args) -> anyhow::Result<()> {
+    anyhow::bail!("the benchmarks need Linux, whose /proc they read, and this system is {}", std::env::consts::OS)
 }

@@ -7,6 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use llama_paging_harness::inference::cores;
 use llama_paging_models::{Family, Spec};
 use tempfile::{NamedTempFile, TempDir};
 
@@ -74,7 +75,8 @@ impl Workload {
         let folder = work_folder(args)?;
         let scratch = TempDir::with_prefix_in("run-", &folder)
             .with_context(|| format!("cannot write in {}", folder.display()))?;
-        Ok(Self { name, model, context, prefilled: args.tile.min(context), threads: args.threads(), folder, scratch })
+        let threads = args.threads.unwrap_or_else(cores);
+        Ok(Self { name, model, context, prefilled: args.tile.min(context), threads, folder, scratch })
     }
 
     /// A path that is gone after the run.

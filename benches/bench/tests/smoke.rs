@@ -1,5 +1,7 @@
 //! The benchmarks run from end to end on a tiny model. Nothing here asserts a speed.
 
+#![cfg(target_os = "linux")]
+
 use std::fs;
 use std::path::Path;
 use std::process::{Command, Output};

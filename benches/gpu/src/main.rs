@@ -2,19 +2,21 @@
 
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum};
 use llama_paging::context::LlamaContext;
 use llama_paging::context::params::LlamaContextParams;
 use llama_paging::llama_backend::LlamaBackend;
-use llama_paging::llama_batch::LlamaBatch;
 use llama_paging::model::LlamaModel;
 use llama_paging::model::params::LlamaModelParams;
 use llama_paging::opencl::{self, Device, Options};
 use llama_paging::token::LlamaToken;
 use llama_paging::{Pager, PagerConfig};
+use llama_paging_harness::inference::{append, quiet_backend};
+use llama_paging_harness::summary::{median_seconds, seconds};
+use llama_paging_harness::table::table;
 use llama_paging_models::{Shape, Spec, Weights};
 
 /// Tokens that are timed one by one.
@@ -65,14 +67,15 @@ fn main() -> Result<()> {
     if args.context.is_empty() {
         return Ok(());
     }
-    let mut backend = LlamaBackend::init()?;
-    backend.void_logs();
+    let backend = quiet_backend()?;
     let device = opencl::enable_with(&Options::new().with_portable_kernels(args.portable))?;
     println!("device: {}", device.name());
     let run = Run { backend, device, shape: spec.shape, args: &args };
-    run.measure(&path, "contiguous")?;
+    let mut rows = run.measure(&path, "contiguous")?;
     let _pager = Pager::new(PagerConfig::new(&args.folder))?;
-    run.measure(&path, "paged")?;
+    rows.extend(run.measure(&path, "paged")?);
+    let header = ["KV", "context", "prefill, tokens/s", "question", "decode, tokens/s", "attention", "attention, GB/s"];
+    print!("{}", table(header, rows));
     Ok(())
 }
 
@@ -84,9 +87,10 @@ struct Run<'a> {
 }
 
 impl Run<'_> {
-    fn measure(&self, path: &Path, layout: &str) -> Result<()> {
+    fn measure(&self, path: &Path, layout: &str) -> Result<Vec<[String; 7]>> {
         let params = self.device.model_params(LlamaModelParams::default());
         let model = LlamaModel::load_from_file(&self.backend, path, &params)?;
+        let mut rows = Vec::new();
         for &prompt in &self.args.context {
             let params = LlamaContextParams::default().with_n_ctx(NonZeroU32::new((prompt + ROOM) as u32));
             let context = &mut model.new_context(&self.backend, params)?;
@@ -94,62 +98,49 @@ impl Run<'_> {
             self.decode(context, prompt.min(1024))?;
             context.clear_kv_cache();
 
-            let prefill = prompt as f64 / self.decode(context, prompt)?.as_secs_f64();
-            let question = self.median(context, 8, 5)?;
-            let step = self.median(context, 1, STEPS)?;
-            let attention = self.profile(context, 1, PROFILED)?;
+            let prefill = seconds(|| self.decode(context, prompt))?;
+            let question = median_seconds(5, || self.decode(context, 8))?;
+            let step = median_seconds(STEPS, || self.decode(context, 1))?;
+            let place = format!("{layout} KV, context of {prompt}");
+            let attention = self.profile(context, 1, PROFILED, &place)?.as_secs_f64();
             let Shape { layers, kv_heads, head_size, .. } = self.shape;
             let bytes = 2 * size_of::<u16>() * layers * kv_heads * head_size * prompt;
-            println!(
-                "{layout:10} context {prompt:6}  prefill {prefill:6.0} tokens/s  question {:6.2} ms  \
-                 decode {:6.1} tokens/s  attention {:.3} ms, {:.0} GB/s",
-                question.as_secs_f64() * 1e3,
-                1.0 / step.as_secs_f64(),
-                attention.as_secs_f64() * 1e3,
-                bytes as f64 / attention.as_secs_f64() / 1e9,
-            );
+            rows.push([
+                layout.to_owned(),
+                prompt.to_string(),
+                format!("{:.0}", prompt as f64 / prefill),
+                format!("{:.2} ms", question * 1e3),
+                format!("{:.1}", 1.0 / step),
+                format!("{:.3} ms", attention * 1e3),
+                format!("{:.0}", bytes as f64 / attention / 1e9),
+            ]);
             if self.args.kernels && prompt >= 512 {
                 context.clear_kv_cache_seq(Some(0), Some(prompt as u32 - 512), None)?;
-                self.profile(context, 512, 1)?;
+                self.profile(context, 512, 1, &place)?;
             }
         }
-        Ok(())
+        Ok(rows)
     }
 
     /// Appends `count` tokens, up to the last one's logits.
-    fn decode(&self, context: &mut LlamaContext, count: usize) -> Result<Duration> {
-        let (start, first) = (Instant::now(), context.kv_cache_seq_pos_max(0) + 1);
-        let positions: Vec<_> = (first..first + count as i32).collect();
-        for chunk in positions.chunks(context.n_batch() as usize) {
-            let mut batch = LlamaBatch::new(chunk.len(), 1);
-            for position in chunk {
-                batch.add(LlamaToken(5 + position * 31 % 500), *position, &[0], Some(position) == chunk.last())?;
-            }
-            context.decode(&mut batch).with_context(|| format!("the device says: {:?}", self.device.take_error()))?;
-            std::hint::black_box(context.get_logits_ith(batch.n_tokens() - 1));
-        }
-        Ok(start.elapsed())
-    }
-
-    fn median(&self, context: &mut LlamaContext, count: usize, repeats: usize) -> Result<Duration> {
-        let mut times = (0..repeats).map(|_| self.decode(context, count)).collect::<Result<Vec<_>>>()?;
-        times.sort();
-        Ok(times[repeats / 2])
+    fn decode(&self, context: &mut LlamaContext, count: usize) -> Result<()> {
+        let positions = (context.kv_cache_seq_pos_max(0) + 1..).take(count);
+        let tokens: Vec<_> = positions.map(|position| LlamaToken(5 + position * 31 % 500)).collect();
+        let batch = context.n_batch() as usize;
+        append(context, &tokens, batch).with_context(|| format!("the device says: {:?}", self.device.take_error()))
     }
 
     /// The mean time that the kernels of attention take in a decode of `count` tokens.
-    fn profile(&self, context: &mut LlamaContext, count: usize, repeats: u32) -> Result<Duration> {
+    fn profile(&self, context: &mut LlamaContext, count: usize, repeats: u32, place: &str) -> Result<Duration> {
         let mut outcome = Ok(());
-        let kernels =
-            self.device.profile(|| outcome = (0..repeats).try_for_each(|_| self.decode(context, count).map(drop)));
+        let kernels = self.device.profile(|| outcome = (0..repeats).try_for_each(|_| self.decode(context, count)));
         outcome?;
-        for kernel in kernels.iter().filter(|_| self.args.kernels) {
-            let (launches, time) = (kernel.launches / u64::from(repeats), kernel.time / repeats);
-            println!(
-                "    batch of {count:3}: {:16} {launches:4} launches {:9.3} ms",
-                kernel.name,
-                time.as_secs_f64() * 1e3
-            );
+        if self.args.kernels {
+            let rows = kernels.iter().map(|kernel| {
+                let (launches, time) = (kernel.launches / u64::from(repeats), kernel.time / repeats);
+                [kernel.name.to_string(), launches.to_string(), format!("{:.3} ms", time.as_secs_f64() * 1e3)]
+            });
+            print!("\nA batch of {count}, {place}:\n{}", table(["kernel", "launches", "time"], rows));
         }
         let attention = kernels.iter().filter(|kernel| kernel.name.starts_with("attention"));
         Ok(attention.map(|kernel| kernel.time).sum::<Duration>() / repeats)

@@ -4,8 +4,9 @@ use std::hint::black_box;
 
 use anyhow::{Result, ensure};
 use llama_paging::codec::{self, BLOCK_TOKENS, Format, Role};
+use llama_paging_harness::summary::median_seconds;
+use llama_paging_harness::table::table;
 
-use crate::median_seconds;
 use crate::state::State;
 use crate::subject::Subject;
 
@@ -19,11 +20,10 @@ pub fn run(subject: &Subject) -> Result<()> {
         tensors.iter().flat_map(|(shape, bytes)| bytes.chunks_exact(len).map(|block| (*shape, block))).collect();
     // The whole cache is the destination, so that it is no more in the CPU's caches than in a restore.
     let mut restored = vec![1_u8; blocks.len() * len];
-    let rate = |bytes: usize, seconds: f64| bytes as f64 / seconds / 1e9;
-    println!("{} blocks of {} KiB, {}\n", blocks.len(), len >> 10, codec::instruction_set());
-    println!("| format | blocks taken | saved | of K | of V | encode GB/s | decode GB/s | memcpy GB/s |");
-    println!("|---|---|---|---|---|---|---|---|");
+    let rate = |bytes: usize, seconds: f64| format!("{:.1}", bytes as f64 / seconds / 1e9);
+    println!("{} blocks of {} KiB, {}", blocks.len(), len >> 10, codec::instruction_set());
 
+    let mut rows = Vec::new();
     for format in [Format::Lz4, Format::Lossless, Format::Q8, Format::Q4] {
         let encode_all = || blocks.iter().map(|(shape, block)| codec::encode(format, *shape, block));
         let encoding = median_seconds(ROUNDS, || {
@@ -53,13 +53,18 @@ pub fn run(subject: &Subject) -> Result<()> {
             200.0 * saved as f64 / restored.len() as f64
         });
         let count = taken().count();
-        println!(
-            "| {format:?} | {count} | {:.1}% | {keys:.1}% | {values:.1}% | {:.1} | {:.1} | {:.1} |",
-            keys.midpoint(values),
+        rows.push([
+            format!("{format:?}"),
+            count.to_string(),
+            format!("{:.1}%", keys.midpoint(values)),
+            format!("{keys:.1}%"),
+            format!("{values:.1}%"),
             rate(restored.len(), encoding),
             rate(count * len, decoding),
             rate(count * len, copying),
-        );
+        ]);
     }
+    let header = ["format", "blocks taken", "saved", "of K", "of V", "encode GB/s", "decode GB/s", "memcpy GB/s"];
+    print!("{}", table(header, rows));
     Ok(())
 }

@@ -7,8 +7,6 @@ mod quality;
 mod state;
 mod subject;
 
-use std::time::Instant;
-
 use clap::Parser;
 
 #[derive(Parser)]
@@ -35,16 +33,4 @@ fn main() -> anyhow::Result<()> {
         Command::Quality(args) => quality::run(&subject::Subject::load(args)?),
         Command::Attention { cache } => attention::run(&cache),
     }
-}
-
-/// The median of the seconds that `rounds` runs of `work` take.
-fn median_seconds(rounds: usize, mut work: impl FnMut() -> anyhow::Result<()>) -> anyhow::Result<f64> {
-    let mut seconds = Vec::new();
-    for _ in 0..rounds {
-        let start = Instant::now();
-        work()?;
-        seconds.push(start.elapsed().as_secs_f64());
-    }
-    seconds.sort_by(f64::total_cmp);
-    Ok(seconds[rounds / 2])
 }

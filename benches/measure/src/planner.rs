@@ -4,14 +4,14 @@ use std::hint::black_box;
 
 use anyhow::Result;
 use llama_paging::planner::{self, Costs, Item};
-
-use crate::median_seconds;
+use llama_paging_harness::summary::median_seconds;
+use llama_paging_harness::table::table;
 
 const STAGES: usize = 28;
 const ITEM_BYTES: u64 = 2 << 20;
 
 pub fn run() -> Result<()> {
-    println!("| items | memory | time to plan | ns / (n log2 n) |\n|---|---|---|---|");
+    let mut rows = Vec::new();
     for count in [1_000, 10_000, 100_000] {
         // Half of each stage is KV, which compresses to between 50 and 90%. Storage is slow, so that it pays to.
         let items: Vec<Item> = (0..count)
@@ -32,7 +32,9 @@ pub fn run() -> Result<()> {
             Ok(())
         })?;
         let per_step = seconds * 1e9 / (count as f64 * (count as f64).log2());
-        println!("| {count} | {} GiB | {:.2} ms | {per_step:.0} |", total.div_ceil(1 << 30), seconds * 1e3);
+        let (memory, time) = (format!("{} GiB", total.div_ceil(1 << 30)), format!("{:.2} ms", seconds * 1e3));
+        rows.push([count.to_string(), memory, time, format!("{per_step:.0}")]);
     }
+    print!("{}", table(["items", "memory", "time to plan", "ns / (n log2 n)"], rows));
     Ok(())
 }

@@ -4,8 +4,10 @@ use anyhow::{Result, ensure};
 use llama_paging::context::LlamaContext;
 use llama_paging::context::params::KvCacheType;
 use llama_paging::{KvCodec, Pager, PagerConfig};
+use llama_paging_harness::inference::decode;
+use llama_paging_harness::table::table;
 
-use crate::subject::{Subject, decode};
+use crate::subject::Subject;
 
 /// In a shorter batch ggml sums an F16 cache's values in F16, which would add noise to the reference.
 const LEAST_F16_BATCH: usize = 64;
@@ -20,9 +22,7 @@ struct Predictions {
 
 pub fn run(subject: &Subject) -> Result<()> {
     let reference = predict(subject, subject.context(KvCacheType::F16)?, LEAST_F16_BATCH)?;
-    println!("| cache | KL, text | top-1 agreement | KL, answers | facts recalled | log-probability of an answer |");
-    println!("|---|---|---|---|---|---|");
-    report(subject, "F16", &reference, &reference);
+    let mut rows = vec![row(subject, "F16", &reference, &reference)];
 
     for (codec, kind) in [(KvCodec::Q8, KvCacheType::Q8_0), (KvCodec::Q4, KvCacheType::Q4_0)] {
         let pager = Pager::new(PagerConfig::new(&subject.cache).with_kv_codec(codec))?;
@@ -32,11 +32,15 @@ pub fn run(subject: &Subject) -> Result<()> {
         let stored = pager.stats().bytes_written;
         ensure!(stored > 0 && stored < held * 3 / 4, "{codec:?} wrote {stored} bytes for {held}: it was not applied");
         let name = format!("{codec:?} ({:.0}% saved)", 100.0 - 100.0 * stored as f64 / held as f64);
-        report(subject, &name, &reference, &predict(subject, context, LEAST_F16_BATCH)?);
+        rows.push(row(subject, &name, &reference, &predict(subject, context, LEAST_F16_BATCH)?));
         drop(pager);
 
-        report(subject, &format!("llama.cpp {kind:?}"), &reference, &predict(subject, subject.context(kind)?, 0)?);
+        let quantised = predict(subject, subject.context(kind)?, 0)?;
+        rows.push(row(subject, &format!("llama.cpp {kind:?}"), &reference, &quantised));
     }
+    let header =
+        ["cache", "KL, text", "top-1 agreement", "KL, answers", "facts recalled", "log-probability of an answer"];
+    print!("{}", table(header, rows));
     Ok(())
 }
 
@@ -55,7 +59,7 @@ fn predict(subject: &Subject, mut context: LlamaContext, least_batch: usize) -> 
     Ok(Predictions { text, answers: answers.collect::<Result<_>>()? })
 }
 
-fn report(subject: &Subject, name: &str, reference: &Predictions, found: &Predictions) {
+fn row(subject: &Subject, name: &str, reference: &Predictions, found: &Predictions) -> [String; 6] {
     let agreeing = reference.text.iter().zip(&found.text).filter(|(a, b)| likeliest(a) == likeliest(b)).count();
     let (mut recalled, mut log_probability) = (0, 0.0);
     for (fact, steps) in subject.facts.iter().zip(&found.answers) {
@@ -63,19 +67,20 @@ fn report(subject: &Subject, name: &str, reference: &Predictions, found: &Predic
         recalled += usize::from(steps().all(|(token, step)| likeliest(step) == Some(token)));
         log_probability += steps().map(|(token, step)| step[token]).sum::<f32>() / subject.facts.len() as f32;
     }
-    println!(
-        "| {name} | {:.6} | {agreeing} of {} | {:.6} | {recalled} of {} | {log_probability:.2} |",
-        mean_divergence(&reference.text, &found.text),
-        found.text.len(),
-        mean_divergence(&reference.answers.concat(), &found.answers.concat()),
-        subject.facts.len(),
-    );
+    [
+        name.to_owned(),
+        format!("{:.6}", mean_divergence(&reference.text, &found.text)),
+        format!("{agreeing} of {}", found.text.len()),
+        format!("{:.6}", mean_divergence(&reference.answers.concat(), &found.answers.concat())),
+        format!("{recalled} of {}", subject.facts.len()),
+        format!("{log_probability:.2}"),
+    ]
 }
 
-fn log_softmax(logits: Vec<f32>) -> Vec<f32> {
+fn log_softmax(logits: &[f32]) -> Vec<f32> {
     let greatest = f64::from(logits.iter().copied().fold(f32::MIN, f32::max));
     let log_total = greatest + logits.iter().map(|logit| (f64::from(*logit) - greatest).exp()).sum::<f64>().ln();
-    logits.into_iter().map(|logit| (f64::from(logit) - log_total) as f32).collect()
+    logits.iter().map(|logit| (f64::from(*logit) - log_total) as f32).collect()
 }
 
 fn likeliest(step: &[f32]) -> Option<usize> {

@@ -1,19 +1,17 @@
 //! A real model that has read a long text with a few facts planted early in it.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::num::NonZeroU32;
-use std::ops::Range;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use llama_paging::codec::BLOCK_TOKENS;
 use llama_paging::context::LlamaContext;
-use llama_paging::context::params::{KvCacheType, LlamaContextParams};
+use llama_paging::context::params::KvCacheType;
 use llama_paging::llama_backend::LlamaBackend;
-use llama_paging::llama_batch::LlamaBatch;
 use llama_paging::model::LlamaModel;
 use llama_paging::model::params::LlamaModelParams;
 use llama_paging::token::LlamaToken;
+use llama_paging_harness::inference::{append, context_params, cores, quiet_backend};
 
 use crate::state::State;
 
@@ -67,8 +65,7 @@ pub struct Subject {
 
 impl Subject {
     pub fn load(args: Args) -> Result<Self> {
-        let mut backend = LlamaBackend::init()?;
-        backend.void_logs();
+        let backend = quiet_backend()?;
         let file = args.model.metadata().with_context(|| format!("cannot read {}", args.model.display()))?;
         let model = LlamaModel::load_from_file(&backend, &args.model, &LlamaModelParams::default())?;
         let text =
@@ -102,9 +99,8 @@ impl Subject {
         if !path.exists() {
             eprintln!("prefilling {} tokens", self.prompt.len());
             let mut context = self.empty_context(KvCacheType::F16)?;
-            for tokens in self.prompt.chunks(context.n_batch() as usize) {
-                decode(&mut context, tokens, 0..1)?;
-            }
+            let batch = context.n_batch() as usize;
+            append(&mut context, &self.prompt, batch)?;
             let unfinished = path.with_extension("part");
             context.state_seq_save_file(&unfinished, 0, &self.prompt)?;
             std::fs::rename(unfinished, &path)?;
@@ -126,28 +122,10 @@ impl Subject {
     }
 
     fn empty_context(&self, kind: KvCacheType) -> Result<LlamaContext<'_>> {
-        let params = context_params(self.prompt.len() + CONTINUATION)?
+        let params = context_params((self.prompt.len() + CONTINUATION).try_into()?, cores())
             .with_flash_attention_policy(llama_cpp_sys_2::LLAMA_FLASH_ATTN_TYPE_ENABLED)
             .with_type_k(kind)
             .with_type_v(kind);
         Ok(self.model.new_context(&self.backend, params)?)
     }
-}
-
-/// A context of `cells` that uses every core.
-pub fn context_params(cells: usize) -> Result<LlamaContextParams> {
-    let threads = std::thread::available_parallelism()?.get().try_into()?;
-    let params = LlamaContextParams::default().with_n_ctx(NonZeroU32::new(cells.try_into()?));
-    Ok(params.with_n_threads(threads).with_n_threads_batch(threads))
-}
-
-/// Appends `tokens`, and returns the logits after each of those at `outputs`.
-pub fn decode(context: &mut LlamaContext, tokens: &[LlamaToken], outputs: Range<usize>) -> Result<Vec<Vec<f32>>> {
-    let start = context.kv_cache_seq_pos_max(0) + 1;
-    let mut batch = LlamaBatch::new(tokens.len(), 1);
-    for (index, token) in tokens.iter().enumerate() {
-        batch.add(*token, start + index as i32, &[0], outputs.contains(&index))?;
-    }
-    context.decode(&mut batch)?;
-    Ok(outputs.map(|index| context.get_logits_ith(index as i32).to_vec()).collect())
 }

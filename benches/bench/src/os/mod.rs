@@ -19,7 +19,7 @@ pub(crate) fn field(text: &str, key: &str) -> Option<u64> {
 pub(crate) fn processor() -> String {
     let info = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let name = info.lines().find_map(|line| Some(line.strip_prefix("model name")?.split_once(':')?.1.trim()));
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let cores = llama_paging_harness::inference::cores();
     format!("{}, {cores} cores", name.unwrap_or(std::env::consts::ARCH))
 }
 

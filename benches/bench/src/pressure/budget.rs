@@ -1,6 +1,7 @@
 //! Models that do not fit: the peak, the speed, and the bytes read.
 
 use anyhow::Result;
+use llama_paging_harness::summary::Summary;
 use serde::Serialize;
 
 use super::start_in;
@@ -8,7 +9,6 @@ use crate::args::{Attention, Device};
 use crate::os::cgroup::Cgroup;
 use crate::os::{files, memory};
 use crate::report::Progress;
-use crate::summary::Summary;
 use crate::worker::{Decoded, Evicted, Held, Paging, Request, Routed, Setup, Worker};
 use crate::workload::Workload;
 

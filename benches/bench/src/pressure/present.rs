@@ -1,12 +1,13 @@
 //! Results as tables and targets.
 
+use llama_paging_harness::summary::mib;
+use llama_paging_harness::table::table;
+
 use super::Results;
 use super::survival::{Ending, Run, Survival, label};
-use crate::report::table::table;
 use crate::report::target::Bound::{AtLeast, AtMost};
 use crate::report::target::Unit::{Count, Ratio, Share};
 use crate::report::target::{Target, targets_table};
-use crate::summary::mib;
 
 pub(super) fn targets(results: &Results) -> Vec<Target> {
     let survival = results.survival.as_ref();

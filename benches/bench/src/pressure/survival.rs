@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use anyhow::Result;
+use llama_paging_harness::process::Died;
+use llama_paging_harness::summary::{Summary, median_bytes};
 use serde::Serialize;
 
 use super::start_in;
@@ -12,8 +14,7 @@ use crate::args::{Attention, Chat, Device, Pressure};
 use crate::os::cgroup::Cgroup;
 use crate::os::{files, memory};
 use crate::report::Progress;
-use crate::summary::{Summary, median_bytes};
-use crate::worker::{Decoded, Died, Held, Paging, Request, Worker};
+use crate::worker::{Decoded, Held, Paging, Request, Worker};
 use crate::workload::Workload;
 
 /// Shorter than the monitor's default, so that the chat takes its memory back between rounds.

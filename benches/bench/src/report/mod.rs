@@ -1,8 +1,7 @@
-//! Progress, tables and plots.
+//! Progress, targets and plots.
 
 pub(crate) mod plot;
 mod svg;
-pub(crate) mod table;
 pub(crate) mod target;
 pub(crate) mod timeline;
 

@@ -1,7 +1,8 @@
 //! The plot of time to first token against memory kept.
 
+use llama_paging_harness::summary::Summary;
+
 use super::svg::{COLOURS, GRID, Svg, time_ticks};
-use crate::summary::Summary;
 
 const LEFT: f64 = 64.0;
 const RIGHT: f64 = 560.0;

@@ -1,8 +1,7 @@
 //! Targets, and whether a run met them.
 
+use llama_paging_harness::table::table;
 use serde::Serialize;
-
-use super::table::table;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]

@@ -4,6 +4,7 @@ use std::fs;
 use std::time::Instant;
 
 use anyhow::Result;
+use llama_paging_harness::summary::{Summary, median, median_bytes, mib};
 
 use super::plan::{Job, Plan, Sweep};
 use super::results::{Evict, Paged, Phase, Prefetch, Results, Row, Speed, Timeline, Turn, kept_bytes};
@@ -11,7 +12,6 @@ use crate::args::{Attention, Codec, Device, Method};
 use crate::os::read_rate::ReadRate;
 use crate::os::{self, files, memory};
 use crate::report::Progress;
-use crate::summary::{Summary, median, median_bytes, mib};
 use crate::worker::{Decoded, Evicted, Held, Paging, Request, Setup, Worker};
 use crate::workload::{SPARE_CELLS, Workload};
 

@@ -1,13 +1,14 @@
 //! Results as tables and plots.
 
+use llama_paging_harness::summary::{Summary, geometric_mean, mib, time};
+use llama_paging_harness::table::table;
+
 use super::results::{Results, Row};
 use super::targets::over_partial;
 use crate::args::{Codec, Device, Method};
 use crate::report::plot::{self, Series};
-use crate::report::table::table;
 use crate::report::target::targets_table;
 use crate::report::timeline;
-use crate::summary::{Summary, geometric_mean, mib, time};
 
 pub(super) fn tables(results: &Results) -> String {
     let notes: String = results.notes.iter().map(|note| format!("\n{note}\n")).collect();

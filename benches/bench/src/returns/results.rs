@@ -1,11 +1,11 @@
 //! What a run found. This is also its JSON. Times are in seconds.
 
+use llama_paging_harness::summary::Summary;
 use serde::Serialize;
 
 use crate::args::{Attention, Codec, Device, Method};
 use crate::os::read_rate::ReadRate;
 use crate::report::target::Target;
-use crate::summary::Summary;
 use crate::worker::Span;
 
 #[derive(Debug, Default, Serialize)]

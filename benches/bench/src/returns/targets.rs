@@ -1,11 +1,12 @@
 //! The project's targets, computed from a run.
 
+use llama_paging_harness::summary::geometric_mean;
+
 use super::results::{Phase, Results, Row};
 use crate::args::{Attention, Codec, Device, Method};
 use crate::report::target::Bound::{Above, AtLeast, AtMost, Below};
 use crate::report::target::Target;
 use crate::report::target::Unit::{Count, Ratio, Share};
-use crate::summary::geometric_mean;
 
 pub(super) fn targets(results: &Results) -> Vec<Target> {
     let mut targets = if results.device == Device::Cpu { cpu(results) } else { gpu(results) };
@@ -158,9 +159,10 @@ fn changed(results: &Results) -> Option<f64> {
 
 #[cfg(test)]
 mod tests {
+    use llama_paging_harness::summary::Summary;
+
     use super::*;
     use crate::os::read_rate::ReadRate;
-    use crate::summary::Summary;
 
     fn row(method: Method, codec: Codec, kept_percent: u8, seconds: f64, read_bytes: u64) -> Row {
         Row {

@@ -7,9 +7,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::args::{Attention, Codec, Device};
 
-/// Comes before each reply.
-pub(super) const REPLY: &str = "llama-paging-bench reply: ";
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Setup {
     pub model: PathBuf,

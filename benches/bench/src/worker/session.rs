@@ -2,22 +2,20 @@
 
 use std::fs::File;
 use std::hash::{DefaultHasher, Hasher};
-use std::io::{self, Write};
-use std::num::NonZeroU32;
 use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, bail};
 use llama_cpp_sys_2::{LLAMA_FLASH_ATTN_TYPE_DISABLED, LLAMA_FLASH_ATTN_TYPE_ENABLED};
 use llama_paging::context::LlamaContext;
-use llama_paging::context::params::LlamaContextParams;
 use llama_paging::llama_backend::LlamaBackend;
-use llama_paging::llama_batch::LlamaBatch;
 use llama_paging::model::LlamaModel;
 use llama_paging::model::params::LlamaModelParams;
 use llama_paging::pressure::{Monitor, MonitorConfig};
 use llama_paging::token::LlamaToken;
 use llama_paging::{KvCodec, Layer, LlamaBackendDeviceType, Pager, PagerConfig};
+use llama_paging_harness::inference::{append, context_params, quiet_backend};
+use llama_paging_harness::process::{next_request, reply};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use serde_json::{Value, json};
@@ -31,8 +29,7 @@ const CONVERSATION: &str = "bench";
 
 /// Answers requests until the input ends.
 pub(crate) fn serve() -> Result<()> {
-    llama_paging::send_logs_to_tracing(llama_paging::LogOptions::default().with_logs_enabled(false));
-    let backend = LlamaBackend::init()?;
+    let backend = quiet_backend()?;
     let mut hoard = Vec::new();
     while let Some(request) = next_request()? {
         reply(match request {
@@ -47,26 +44,13 @@ pub(crate) fn serve() -> Result<()> {
     Ok(())
 }
 
-fn next_request() -> Result<Option<Request>> {
-    io::stdin().lines().next().map(|line| Ok(serde_json::from_str(&line?)?)).transpose()
-}
-
-fn reply(answer: Result<Value>) -> Result<()> {
-    let answer = answer.map_err(|error| format!("{error:#}"));
-    Ok(writeln!(io::stdout(), "{REPLY}{}", serde_json::to_string(&answer)?)?)
-}
-
 fn open_and_serve(backend: &LlamaBackend, setup: &Setup) -> Result<()> {
     let (model_params, device) = place(setup.device, LlamaModelParams::default().with_use_mmap(setup.mmap))?;
     let flash = match setup.attention {
         Attention::Block | Attention::Flash => LLAMA_FLASH_ATTN_TYPE_ENABLED,
         Attention::Plain => LLAMA_FLASH_ATTN_TYPE_DISABLED,
     };
-    let context_params = LlamaContextParams::default()
-        .with_n_ctx(NonZeroU32::new(setup.cells))
-        .with_n_threads(setup.threads.into())
-        .with_n_threads_batch(setup.threads.into())
-        .with_flash_attention_policy(flash);
+    let context_params = context_params(setup.cells, setup.threads).with_flash_attention_policy(flash);
 
     let start = Instant::now();
     let pager = setup.paging.map(|paging| Pager::new(pager_config(setup, paging))).transpose()?;
@@ -203,23 +187,14 @@ impl Session<'_> {
         let mut rng = SmallRng::seed_from_u64(before as u64);
         let vocabulary = self.model.n_vocab();
         let tokens: Vec<_> = (0..count).map(|_| LlamaToken(rng.random_range(0..vocabulary))).collect();
-        let mut batch = LlamaBatch::new(batch_size as usize, 1);
-        let mut positions = i32::try_from(before)?..;
 
         let start = Instant::now();
-        for chunk in tokens.chunks(batch_size as usize) {
-            batch.clear();
-            for ((index, &token), position) in chunk.iter().enumerate().zip(&mut positions) {
-                batch.add(token, position, &[0], index + 1 == chunk.len())?;
-            }
-            self.context.decode(&mut batch).map_err(|error| cause(self.pager.as_ref(), error))?;
-            // A device may still be computing until the logits are asked for.
-            std::hint::black_box(self.context.get_logits_ith(batch.n_tokens() - 1));
-        }
+        append(&mut self.context, &tokens, batch_size as usize).map_err(|error| cause(self.pager.as_ref(), error))?;
         let seconds = start.elapsed().as_secs_f64();
 
         let mut hasher = DefaultHasher::new();
-        self.context.get_logits_ith(batch.n_tokens() - 1).iter().for_each(|logit| hasher.write_u32(logit.to_bits()));
+        let last_in_batch = (count - 1) % batch_size;
+        self.context.get_logits_ith(last_in_batch as i32).iter().for_each(|logit| hasher.write_u32(logit.to_bits()));
         if keep {
             self.history.extend(tokens);
         } else {

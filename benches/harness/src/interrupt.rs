@@ -9,15 +9,16 @@ use signal_hook::flag;
 
 static ASKED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 
-/// A second Ctrl-C ends the process at once.
-pub(crate) fn catch() -> Result<()> {
+/// Makes SIGINT and SIGTERM fail the next [`check`]. A second Ctrl-C ends the process at once.
+pub fn catch() -> Result<()> {
     flag::register_conditional_default(SIGINT, ASKED.clone())?;
     flag::register(SIGINT, ASKED.clone())?;
     flag::register(SIGTERM, ASKED.clone())?;
     Ok(())
 }
 
-pub(crate) fn check() -> Result<()> {
+/// Fails once the run has been asked to stop.
+pub fn check() -> Result<()> {
     ensure!(!ASKED.load(Ordering::Relaxed), "interrupted");
     Ok(())
 }

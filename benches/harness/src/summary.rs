@@ -1,12 +1,18 @@
 //! Medians and spreads.
 
+use std::time::Instant;
+
+use anyhow::Result;
 use serde::Serialize;
 
 /// Repeated samples of one quantity.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub(crate) struct Summary {
+pub struct Summary {
+    /// The middle sample, or the mean of the middle two.
     pub median: f64,
+    /// The lowest sample.
     pub min: f64,
+    /// The highest sample.
     pub max: f64,
 }
 
@@ -35,15 +41,30 @@ impl Summary {
     }
 }
 
-pub(crate) fn median(samples: impl IntoIterator<Item = f64>) -> f64 {
+/// The median, which is NaN if there is no sample.
+pub fn median(samples: impl IntoIterator<Item = f64>) -> f64 {
     Summary::of(samples).median
 }
 
-pub(crate) fn median_bytes(samples: impl IntoIterator<Item = u64>) -> u64 {
+/// Runs `work` once, and returns the seconds that it took.
+pub fn seconds(work: impl FnOnce() -> Result<()>) -> Result<f64> {
+    let start = Instant::now();
+    work()?;
+    Ok(start.elapsed().as_secs_f64())
+}
+
+/// The median of the seconds that `rounds` runs of `work` take.
+pub fn median_seconds(rounds: usize, mut work: impl FnMut() -> Result<()>) -> Result<f64> {
+    Ok(median((0..rounds).map(|_| seconds(&mut work)).collect::<Result<Vec<_>>>()?))
+}
+
+/// The median of sizes, which is zero if there is no sample.
+pub fn median_bytes(samples: impl IntoIterator<Item = u64>) -> u64 {
     median(samples.into_iter().map(|bytes| bytes as f64)) as u64
 }
 
-pub(crate) fn geometric_mean(ratios: &[f64]) -> f64 {
+/// The mean that suits ratios.
+pub fn geometric_mean(ratios: &[f64]) -> f64 {
     (ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp()
 }
 
@@ -55,12 +76,14 @@ fn time_unit(seconds: f64) -> (f64, &'static str, usize) {
     }
 }
 
-pub(crate) fn time(seconds: f64) -> String {
+/// Such as `1.20 s` or `4.0 ms`.
+pub fn time(seconds: f64) -> String {
     let (scale, unit, digits) = time_unit(seconds);
     format!("{:.digits$} {unit}", seconds * scale)
 }
 
-pub(crate) fn mib(bytes: u64) -> String {
+/// Such as `2.5 MiB` or `120 MiB`.
+pub fn mib(bytes: u64) -> String {
     let mib = bytes as f64 / f64::from(1 << 20);
     format!("{mib:.0$} MiB", usize::from(bytes > 0 && mib < 10.0))
 }

@@ -1,7 +1,7 @@
 //! Aligned tables that are also Markdown.
 
 /// Leaves out columns that are empty in every row. Without rows, it is empty itself.
-pub(crate) fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
     let rows: Vec<_> = rows.into_iter().collect();
     if rows.is_empty() {
         return String::new();

@@ -1,0 +1,7 @@
+//! What the benchmarks share: worker processes, decoding, statistics and tables.
+
+pub mod inference;
+pub mod interrupt;
+pub mod process;
+pub mod summary;
+pub mod table;
