@@ -1,11 +1,15 @@
 // The hook table, and the ggml side of the hooks.
 #include "llama-paging-ggml.h"
 
-#include "ggml-cpu/ggml-cpu-impl.h"
+#include "ggml-cpu.h"
 #include "ggml-impl.h"
-#include "llama-paging-barrier.h"
+#include "llama-paging-cpu.h"
+#include "llama-paging-state.h"
+#include "llama-paging-transaction.h"
 
 #include <atomic>
+#include <new>
+#include <utility>
 
 static std::atomic<const llama_paging_hooks *> installed{ nullptr };
 
@@ -13,14 +17,35 @@ void llama_paging_install(const llama_paging_hooks * hooks) {
     installed.store(hooks, std::memory_order_release);
 }
 
-void llama_paging_barrier(const llama_paging_thread * thread) {
-    ggml_barrier(static_cast<ggml_threadpool *>(thread->pool));
+namespace llama_paging {
+
+namespace {
+
+// The CPU back end frees its work buffer before it asks for a larger one, and cannot recover if that throws.
+bool work_buffer_fits(ggml_backend_t backend, const ggml_cgraph * graph) {
+    if (!hooks()->address_space_is_limited() || !ggml_backend_is_cpu(backend)) {
+        return true;
+    }
+    const transaction * call = transaction::current();
+    return hooks()->can_allocate(ggml_graph_plan(graph, call ? call->n_threads() : 1, nullptr).work_size);
 }
 
-namespace llama_paging {
+}  // namespace
 
 const llama_paging_hooks * hooks() {
     return installed.load(std::memory_order_acquire);
+}
+
+bool can_allocate(ggml_backend_buffer_type_t buft, size_t bytes) {
+    return !hooks() || !ggml_backend_buft_is_host(buft) || hooks()->can_allocate(bytes);
+}
+
+void check_scheduler_fits(size_t graph_size, size_t inputs_per_split) {
+    // A tensor for each input's copy, and four lists of back ends, are nearly all of it.
+    const size_t copies = graph_size * inputs_per_split * 2;
+    if (hooks() && !hooks()->can_allocate(copies * (sizeof(ggml_tensor) + 4 * sizeof(int)))) {
+        throw std::bad_alloc();
+    }
 }
 
 void buffer_freed(ggml_backend_buffer_t buffer) {
@@ -30,20 +55,28 @@ void buffer_freed(ggml_backend_buffer_t buffer) {
     }
 }
 
-bool attention_work_size(int n_threads, const ggml_tensor * node, size_t * size) {
-    probe("traits.cpp");
-    return node->op == GGML_OP_FLASH_ATTN_EXT &&
-           handled(&llama_paging_hooks::attention_work_size, node, size_t(n_threads), size);
+bool buffer_clear(ggml_backend_buffer_t buffer, uint8_t value) {
+    return defer_clear(buffer, value) || (hooks() && hooks()->buffer_clear(buffer, value));
 }
 
-bool attention(ggml_compute_params * params, ggml_tensor * node) {
-    if (node->op != GGML_OP_FLASH_ATTN_EXT) {
-        return false;
-    }
-    const llama_paging_thread thread = {
-        size_t(params->ith), size_t(params->nth), params->wdata, params->wsize, params->threadpool,
-    };
-    return handled(&llama_paging_hooks::attention, node, &thread);
+bool tensor_get(const ggml_tensor * tensor, void * data, size_t offset, size_t size) {
+    return hooks() && hooks()->tensor_get(tensor, data, offset, size);
+}
+
+bool tensor_set(ggml_tensor * tensor, const void * data, size_t offset, size_t size) {
+    return defer_set(tensor, data, offset, size) || (hooks() && hooks()->tensor_set(tensor, data, offset, size));
+}
+
+bool tensor_memset(ggml_tensor * tensor, uint8_t value, size_t offset, size_t size) {
+    return hooks() && hooks()->tensor_memset(tensor, value, offset, size);
+}
+
+bool tensor_copy(const ggml_tensor * src, ggml_tensor * dst) {
+    return defer_copy(src, dst) || (hooks() && hooks()->tensor_copy(src, dst));
+}
+
+bool graph_allocated(const ggml_cgraph * graph) {
+    return !hooks() || hooks()->graph_allocated(graph->nodes, size_t(graph->n_nodes), graph->leafs, size_t(graph->n_leafs));
 }
 
 pass::~pass() {
@@ -72,61 +105,67 @@ bool pass::begin() {
         split.inputs = next;
         next += split.n_inputs;
     }
-    const failure_watch watch;
     handle = hooks()->pass_begin(splits.data(), splits.size());
     if (watch.failed()) {
-        failure_watch::note_refused_pass();
+        return false;
     }
-    return !watch.failed();
+    if (transaction * call = transaction::current()) {
+        call->before_pass(handle && !hooks()->pass_is_held(handle));
+    }
+    return true;
+}
+
+bool pass::acquire(size_t first, size_t limit, ggml_backend_t backend) {
+    release();
+    if (watch.failed() || !hooks()->pass_acquire(handle, first, limit, &piece)) {
+        return false;
+    }
+    running_on = backend;
+    return true;
 }
 
 // A back end may still be working when its call returns, so memory is unpinned only after a wait.
 void pass::release() {
-    if (pinned_by) {
-        ggml_backend_synchronize(pinned_by);
-        pinned_by = nullptr;
-        hooks()->pass_release(handle);
+    if (ggml_backend_t backend = std::exchange(running_on, nullptr)) {
+        if (piece.pinned) {
+            ggml_backend_synchronize(backend);
+        }
+        hooks()->pass_release(handle, piece.end);
     }
 }
 
 bool pass::acquire_inputs(int split, ggml_backend_t backend) {
-    if (!handle) {
-        return true;
-    }
-    const size_t step   = first_steps[split];
-    bool         pinned = false;
-    const bool   ready  = hooks()->pass_acquire(handle, step, step + 1, &pinned) > step;
-    pinned_by           = pinned ? backend : nullptr;
-    return ready;
+    return !handle || acquire(first_steps[split], first_steps[split] + 1, backend);
 }
 
 ggml_status pass::compute(int split, ggml_backend_t backend, ggml_cgraph * graph) {
     if (!handle) {
         return ggml_backend_graph_compute_async(backend, graph);
     }
-    release();
     const size_t start = first_steps[split] + 1 + (graph->nodes - splits[split].nodes);
     const size_t limit = start + graph->n_nodes;
-    for (size_t first = start; first < limit;) {
-        bool         pinned = false;
-        const size_t end    = hooks()->pass_acquire(handle, first, limit, &pinned);
-        if (end == first) {
+    for (size_t first = start; first < limit; first = piece.end) {
+        if (!acquire(first, limit, backend)) {
             return GGML_STATUS_FAILED;
         }
-        pinned_by = pinned ? backend : nullptr;
-
         // An uncut graph goes as it is: back ends recognise it by its id, which a view lacks.
-        const bool        whole  = first == start && end == limit;
-        ggml_cgraph       piece  = ggml_graph_view(graph, int(first - start), int(end - start));
-        const crowding    cores(hooks()->crowded());
-        const ggml_status status = ggml_backend_graph_compute_async(backend, whole ? graph : &piece);
+        ggml_cgraph   view  = ggml_graph_view(graph, int(first - start), int(piece.end - start));
+        ggml_cgraph * nodes = first == start && piece.end == limit ? graph : &view;
+
+        llama_paging_cpu_run run = { nodes, handle, piece, nodes->n_nodes, false };
+        const cpu_run_scope  scope(run);
+        if (!work_buffer_fits(backend, nodes)) {
+            return GGML_STATUS_ALLOC_FAILED;
+        }
+        const ggml_status status = ggml_backend_graph_compute_async(backend, nodes);
+        piece.end                = first + run.nodes_run;
         release();
         if (status != GGML_STATUS_SUCCESS) {
             return status;
         }
-        first = end;
     }
-    return GGML_STATUS_SUCCESS;
+    release();
+    return watch.failed() ? GGML_STATUS_FAILED : GGML_STATUS_SUCCESS;
 }
 
 }  // namespace llama_paging

@@ -1,95 +1,123 @@
-// What the patches on contexts and KV caches call.
+// What is known of each context, and what the patches call as contexts and caches are made and change.
 #pragma once
 
+#include "ggml-cpp.h"
+#include "llama-kv-cache.h"
 #include "llama-paging-ggml.h"
 
-#include "llama-kv-cache.h"
-
-#include <functional>
 #include <map>
+#include <memory>
+#include <tuple>
+
+class llama_memory_recurrent;
 
 namespace llama_paging {
 
 // A KV cache, and the private parts of it that the pager needs.
-struct cache_record {
-    const llama_kv_cache *                   cache;
-    llama_kv_cells_vec *                     cells;
-    std::vector<uint32_t> *                  heads;  // where each stream's search for free cells starts
-    const llama_kv_cache::stream_copy_info * copies;
+struct cache_parts {
+    const llama_kv_cache *             cache;
+    llama_kv_cells_vec *               cells;
+    std::vector<uint32_t> *            heads;  // where each stream's search for free cells starts
+    llama_kv_cache::stream_copy_info * copies;
+
+    bool update_is_pending() const { return cache->get_has_shift() || !copies->empty(); }
+};
+
+struct cache_record : cache_parts {
+    bool has_paged   = false;
+    bool has_unpaged = false;
+    // For each block, the number of cells in use that the pager was last told of.
+    std::vector<uint16_t> reported = {};
+};
+
+// Copies of some of an object's members, which can be put back.
+class saved_members {
+public:
+    virtual ~saved_members() = default;
+    virtual void save()      = 0;
+    virtual void restore()   = 0;
+};
+
+template <typename... Members> std::unique_ptr<saved_members> members(Members &... live) {
+    struct copies : saved_members {
+        explicit copies(Members &... members) : live(members...) {}
+        void save() override { saved = live; }
+        void restore() override { live = std::move(saved); }
+
+        std::tuple<Members &...> live;
+        std::tuple<Members...>   saved;
+    };
+    return std::make_unique<copies>(live...);
+}
+
+// The private parts of a context that a decode changes, besides its memory.
+struct context_outputs {
+    ggml_backend_buffer_ptr *      buffer        = nullptr;
+    bool *                         needs_reserve = nullptr;
+    std::unique_ptr<saved_members> fields;
 };
 
 struct context_record {
+    llama_context *           ctx = nullptr;
     std::vector<cache_record> caches;
+    context_outputs           outputs;
+    size_t                    output_bytes = 0;  // how much of the output buffer the last batch was given
     // Bytes that need no report as unpaged, by buffer type.
     std::map<ggml_backend_buffer_type_t, size_t> paged_bytes;
-    bool                                         all_paged = true;
     // Some models keep data in caches whose cells they never mark, so an unused block is not always dead.
     bool cells_tell_all = false;
-    bool half_updated   = false;
+    // A failure could not be undone. This lasts until the context's memory is empty.
+    bool half_updated = false;
+
+    bool all_paged() const;
 };
 
-// Whether some or all of its layers have recurrent state.
-bool is_recurrent(const llama_model & model);
+// Whether all of a memory's state is in its KV caches and its recurrent part, and so can be put back.
+bool is_known_kind(llama_memory_t memory);
 
-// NULL if the context was made with no pager alive.
-context_record * find_record(llama_memory_t memory);
+// NULL if no layer has recurrent state.
+llama_memory_recurrent * recurrent_part(llama_memory_t memory);
 
-// A buffer for a cache's tensors in `ctx`: paged if it can be, else stock's. NULL if there is no memory.
-ggml_backend_buffer_t alloc_kv(const cache_record & cache, ggml_context * ctx, ggml_backend_buffer_type_t buft, bool v_transposed);
+// By a context or its memory. NULL if the context has nothing to do with a pager.
+context_record * find_record(const void * key);
 
 llama_context * new_context(const llama_model & model, const llama_context_params & params);
 void            free_context(llama_context * ctx);
 void            note_context(const llama_context * ctx);
 
-// On leaving its scope, tells the pager which blocks of a context's caches are still in use.
+// These are called by constructors, within new_context.
+void note_cache(const cache_parts & cache);
+void note_outputs(context_outputs outputs);
+// A buffer for a cache's tensors in `ctx`: paged if it can be, else stock's. NULL if there is no memory.
+ggml_backend_buffer_t alloc_kv(const llama_kv_cache * cache, std::vector<llama_paging_kv> tensors, ggml_context * ctx, ggml_backend_buffer_type_t buft);
+// The record of the context that this thread is making, or NULL.
+context_record * record_under_construction();
+
+template <typename Layers> std::vector<llama_paging_kv> kv_tensors(const Layers & layers, bool v_transposed) {
+    std::vector<llama_paging_kv> tensors;
+    for (const auto & layer : layers) {
+        tensors.push_back({ layer.k, layer.il, false, false });
+        tensors.push_back({ layer.v, layer.il, true, v_transposed });
+    }
+    return tensors;
+}
+
+// Tells the pager how many cells are in use in these blocks of a cache.
+void report_blocks(const context_record & record, cache_record & cache, const std::vector<uint32_t> & blocks);
+// The same for the blocks whose numbers have changed in a sequence's stream, or with -1 in all. With
+// `even_unchanged` it tells of every block, which also frees those that were written and hold no cell.
+void report_streams(context_record & record, llama_seq_id seq, bool even_unchanged);
+
+// On leaving its scope, reports the cells of a sequence, or with -1 of all.
 class cell_change {
 public:
-    explicit cell_change(llama_memory_t memory);
+    cell_change(llama_memory_t memory, llama_seq_id seq) : record(find_record(memory)), seq(seq) {}
     cell_change(const cell_change &) = delete;
     ~cell_change();
 
-    // False, with a failure reported, if an earlier failure left the cache half updated.
-    bool usable() const;
-
-protected:
-    context_record * record;
-};
-
-// One decode or encode.
-class compute_call : public cell_change {
-public:
-    explicit compute_call(llama_context * ctx);
-    ~compute_call();
-
-    // Applies deferred shifts and copies, whose failure llama.cpp would swallow.
-    bool update();
-
-    // These bracket each ubatch, so that a batch that the pager fails leaves no trace. The exception is a
-    // sliding window that has moved on: the ubatches that finished then stay, as they do in stock.
-    bool before(const llama_ubatch & ubatch, size_t batch_tokens);
-    void undo(const llama_ubatch & ubatch);
-
 private:
-    void copy_recurrent_states();
-    bool restore_recurrent_states();
-    bool window_has_moved_on() const;
-
-    llama_context * ctx;
-    failure_watch   watch;
-
-    // How things were before the batch.
-    struct sequence_start {
-        llama_pos position;
-        llama_pos oldest_needed;
-    };
-    std::map<llama_seq_id, sequence_start> starts;
-    std::vector<uint8_t>                   recurrent_states;  // Empty if they were not copied.
-    std::vector<std::vector<uint32_t>>     heads;
+    context_record * record;
+    llama_seq_id     seq;
 };
-
-// State moves in destructors that cannot report an error. These run `transfer`, and return 0 if
-// the pager failed meanwhile. `seq` is -1 for the whole state; `path` is the file written, if any.
-size_t save_state(llama_context * ctx, llama_seq_id seq, const char * path, const std::function<size_t()> & transfer);
-size_t load_state(llama_context * ctx, llama_seq_id seq, const std::function<size_t()> & transfer);
 
 }  // namespace llama_paging

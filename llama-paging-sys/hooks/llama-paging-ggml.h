@@ -1,11 +1,9 @@
-// What the patches on ggml call.
+// What the patch on ggml's scheduler and buffers calls.
 #pragma once
 
 #include "llama-paging.h"
 
 #include <vector>
-
-struct ggml_compute_params;
 
 namespace llama_paging {
 
@@ -15,33 +13,32 @@ const llama_paging_hooks * hooks();
 // Each patched file names itself here from one cheap function, for llama_paging_missing_patch.
 void probe(const char * file);
 
-// Calls a hook that may take over one of ggml's functions.
-template <typename Hook, typename... Args> bool handled(Hook llama_paging_hooks::*hook, Args... args) {
-    const auto * table = hooks();
-    return table && (table->*hook)(args...);
-}
+// Whether ggml may go on to allocate. It does not check all of its allocations, and aborts when others fail.
+bool can_allocate(ggml_backend_buffer_type_t buft, size_t bytes);
+// Throws std::bad_alloc if not.
+void check_scheduler_fits(size_t graph_size, size_t inputs_per_split);
 
 void buffer_freed(ggml_backend_buffer_t buffer);
 
-bool attention_work_size(int n_threads, const ggml_tensor * node, size_t * size);
-bool attention(ggml_compute_params * params, ggml_tensor * node);
+// Each returns true if it has taken over ggml's function of the same name.
+bool buffer_clear(ggml_backend_buffer_t buffer, uint8_t value);
+bool tensor_get(const ggml_tensor * tensor, void * data, size_t offset, size_t size);
+bool tensor_set(ggml_tensor * tensor, const void * data, size_t offset, size_t size);
+bool tensor_memset(ggml_tensor * tensor, uint8_t value, size_t offset, size_t size);
+bool tensor_copy(const ggml_tensor * src, ggml_tensor * dst);
+
+// Returns false if the budget has no room for the graph's compute buffers.
+bool graph_allocated(const ggml_cgraph * graph);
 
 // Tells whether the pager has failed on this thread since the watch was made.
 class failure_watch {
 public:
     bool failed() const { return count() != before; }
-    // Whether it did so other than by refusing a pass, none of which then ran.
-    bool failed_midway() const { return count() - before > refused_passes - refused_before; }
-
-    static void note_refused_pass() { ++refused_passes; }
 
 private:
     static uint64_t count() { return hooks() ? hooks()->failures() : 0; }
 
-    static inline thread_local uint64_t refused_passes = 0;
-
-    uint64_t before         = count();
-    uint64_t refused_before = refused_passes;
+    uint64_t before = count();
 };
 
 // One run of a graph. It lets each node compute only when its memory is there.
@@ -54,21 +51,25 @@ public:
     void add_split(const ggml_cgraph * graph);
     void add_input(ggml_tensor * source, ggml_tensor * copy);
 
-    // These return false, or a failed status, if a restore failed.
+    // These return false, or a failed status, if the pager failed.
     bool begin();
     bool acquire_inputs(int split, ggml_backend_t backend);
     // `graph` is the split's graph or a view of it.
     ggml_status compute(int split, ggml_backend_t backend, ggml_cgraph * graph);
 
 private:
+    bool acquire(size_t first, size_t limit, ggml_backend_t backend);
     void release();
 
     std::vector<llama_paging_split> splits;
     std::vector<llama_paging_input> inputs;
     std::vector<size_t>             first_steps;
+    failure_watch                   watch;
 
-    void *         handle    = nullptr;
-    ggml_backend_t pinned_by = nullptr;
+    void *             handle = nullptr;
+    llama_paging_piece piece  = {};
+    // The back end that is running `piece`, or NULL between pieces.
+    ggml_backend_t running_on = nullptr;
 };
 
 }  // namespace llama_paging

@@ -1,40 +1,48 @@
 // What the patch on model loading calls.
 #pragma once
 
+#include "ggml-cpp.h"
 #include "llama-paging-ggml.h"
+#include "llama.h"
 
-struct llama_model;
+#include <map>
+
 struct llama_model_loader;
 
 namespace llama_paging {
 
-// The loading of one model's tensors.
+// The loading of one model's tensors. The loader never hears of the tensors that the pager takes.
 class model_load {
 public:
+    // Offers each of the loader's ggml contexts to the pager. Throws if it fails.
     model_load(const llama_model * model, llama_model_loader & loader, bool mlock);
 
-    // Whether the pager, and not the loader, reads the weights that it can page.
-    bool active() const { return enabled && !refused; }
+    // Whether the pager has any weights, so that reading the files ahead would be wasted.
+    bool active() const { return !paged_sizes.empty(); }
+    // Whether the loader has any weights left, for which it may map the files.
+    bool leaves_any() const { return !active() || !refusals.empty(); }
 
-    // A paged buffer for the tensors of `ctx`, which then count as loaded. NULL leaves them to stock.
-    ggml_backend_buffer_t adopt(ggml_context * ctx, ggml_backend_buffer_type_t buft);
+    // The paged buffer that holds the tensors of `ctx`. NULL leaves them to stock.
+    ggml_backend_buffer_ptr take(ggml_context * ctx);
 
-    // Notes a buffer that stock made.
-    void left_alone(ggml_backend_buffer_t buffer) const;
+    // Notes a buffer that stock made for the tensors of `ctx`.
+    void left_alone(ggml_context * ctx, ggml_backend_buffer_t buffer) const;
+
+    // Counts the paged tensors as loaded, one by one. Returns false if the app cancels.
+    bool report_progress(llama_progress_callback callback, void * user) const;
 
     void finish() const;
 
-    // Stands in for an adopted context, so that the loader still reports progress and cleans up.
-    static ggml_context * nothing_to_load();
-
 private:
+    void offer(ggml_context * ctx, ggml_backend_buffer_type_t buft);
     bool is_lookup_only(const ggml_tensor * tensor) const;
 
     const llama_model *  model;
     llama_model_loader & loader;
-    bool                 enabled;
-    bool                 refused = true;
-    llama_paging_unpaged why;
+
+    std::map<ggml_context *, ggml_backend_buffer_ptr> paged;
+    std::map<ggml_context *, llama_paging_unpaged>    refusals;
+    std::vector<size_t>                               paged_sizes;
 };
 
 }  // namespace llama_paging

@@ -14,7 +14,7 @@ struct llama_context;
 // A weight, and where the model file holds it.
 struct llama_paging_weight {
     struct ggml_tensor * tensor;
-    int                  fd; // open only during the call
+    int                  fd; // open only during the call; negative for a stream that has none
     uint64_t             offset;
     bool                 lookup_only; // an embedding table that is not also the output matrix
 };
@@ -46,6 +46,7 @@ enum llama_paging_unpaged {
     LLAMA_PAGING_UNPAGED_MLOCK,
     LLAMA_PAGING_UNPAGED_CHECK_TENSORS,
     LLAMA_PAGING_UNPAGED_NO_FILE,
+    LLAMA_PAGING_UNPAGED_NOT_REOPENED,
     LLAMA_PAGING_UNPAGED_BUFFER_TYPE,
     LLAMA_PAGING_UNPAGED_RECURRENT,
 };
@@ -59,24 +60,88 @@ struct llama_paging_thread {
     void * pool; // for llama_paging_barrier
 };
 
+// A context's compute buffer on one back end, at the size of its largest graph.
+struct llama_paging_compute_buffer {
+    ggml_backend_buffer_type_t buft;
+    size_t                     size;
+};
+
+// A context that has just been made.
+struct llama_paging_context {
+    const struct llama_context *               ctx;
+    const void *                               memory; // its llama_memory_t, or NULL
+    void *                                     record; // for context_record to give back
+    const void * const *                       caches;
+    size_t                                     n_caches;
+    const struct llama_paging_compute_buffer * compute_buffers;
+    size_t                                     n_compute_buffers;
+};
+
+// What a micro-batch is about to overwrite, and a failure would have to put back.
+struct llama_paging_overwrites {
+    const void * const * caches; // those in which it takes cells that were in use
+    size_t               n_caches;
+    size_t               recurrent_bytes;
+    bool                 is_last; // nothing in the call can fail after this micro-batch
+};
+
+// The steps of a pass that may run now.
+struct llama_paging_piece {
+    size_t       end;
+    bool         pinned;          // pass_release must wait for the back end to finish them
+    bool         crowded;         // restore threads are at work, with no core that compute leaves free
+    bool         block_attention; // the CPU's flash attention nodes are offered to `attention`
+    const bool * stop;            // if not NULL, turns true when the piece should end after the node in hand
+};
+
+// The number of cells in use in one block of a cache. Blocks count through all streams.
+struct llama_paging_block_use {
+    uint32_t block;
+    uint16_t used;
+};
+
+enum llama_paging_failure {
+    LLAMA_PAGING_FAILURE_CACHE_UNUSABLE,
+    LLAMA_PAGING_FAILURE_NO_MEMORY,
+};
+
+enum llama_paging_kernel_result {
+    LLAMA_PAGING_KERNEL_DECLINED,
+    LLAMA_PAGING_KERNEL_DONE,
+    LLAMA_PAGING_KERNEL_FAILED,
+};
+
 // What the pager implements. Every member is set.
 struct llama_paging_hooks {
     // Whether a pager is alive, so that new models and contexts are to be paged.
     bool (*enabled)(void);
     // How many failures this thread has had. A call failed if the count moved while it ran.
     uint64_t (*failures)(void);
-    // Reports, as a failure, a use of a context whose cache an earlier failure left half updated.
-    void (*cache_unusable)(void);
+    // Counts a failure that the C++ side has found.
+    void (*fail)(enum llama_paging_failure what);
 
-    // These give a buffer with the tensors placed in it, or NULL. NULL without a failure means
-    // that the buffer type is not one that can be paged.
-    ggml_backend_buffer_t (*alloc_weights)(const void * model, ggml_backend_buffer_type_t buft, const struct llama_paging_weight * weights, size_t n);
+    // Whether the process has a limit on its address space.
+    bool (*address_space_is_limited)(void);
+    // Whether this much more can be allocated under that limit, with a margin left. If not, it counts a failure.
+    bool (*can_allocate)(size_t bytes);
+    // Evicts if the system could not otherwise hold this much more memory that is not paged.
+    void (*make_way)(size_t bytes);
+
+    // These give a buffer with the tensors placed in it, or NULL. NULL without a failure leaves the
+    // tensors to stock, for the reason that is put in `why`.
+    ggml_backend_buffer_t (*alloc_weights)(const void * model, ggml_backend_buffer_type_t buft, const struct llama_paging_weight * weights, size_t n, enum llama_paging_unpaged * why);
     ggml_backend_buffer_t (*alloc_kv)(const void * cache, ggml_backend_buffer_type_t buft, const struct llama_paging_kv * tensors, size_t n);
     // All of a model's buffers exist.
     void (*model_loaded)(void);
     // The owner is a buffer or a context, and the note lasts until that is freed.
     void (*unpaged)(const void * owner, ggml_backend_buffer_type_t buft, size_t bytes, enum llama_paging_unpaged why);
     void (*buffer_freed)(ggml_backend_buffer_t buffer);
+    bool (*is_paged)(ggml_backend_buffer_t buffer);
+    bool (*model_is_paged)(const void * model);
+
+    void (*context_created)(const struct llama_paging_context * context);
+    // The record of a context, found by the context or by its memory. NULL if the pager does not know it.
+    void * (*context_record)(const void * key);
     void (*context_freed)(const struct llama_context * ctx);
 
     // Each returns true if the memory is paged, and the work was then done or counted as a failure.
@@ -86,32 +151,40 @@ struct llama_paging_hooks {
     bool (*tensor_memset)(struct ggml_tensor * tensor, uint8_t value, size_t offset, size_t size);
     bool (*tensor_copy)(const struct ggml_tensor * src, struct ggml_tensor * dst);
 
+    // A call is one decode or encode, or one save or load of state, on this thread. Calls nest, and the
+    // hooks below act on the innermost. call_begin returns false after a failure, and then there is no call to end.
+    bool (*call_begin)(struct llama_context * ctx, bool computes);
+    // While this is on, each KV block is copied before it is first written, and a graph is one that shifts the cache.
+    void (*call_rewrites)(bool on);
+    // Puts back the KV blocks that the call has copied, or else drops the copies. Returns false if one is missing.
+    bool (*call_settle)(bool undo);
+    void (*call_end)(void);
+
+    // The scheduler has placed a graph's tensors. This and the next return once the budget has room for
+    // the parts of the compute buffers that the graph uses, or false after a failure.
+    bool (*graph_allocated)(struct ggml_tensor * const * nodes, size_t n_nodes, struct ggml_tensor * const * leafs, size_t n_leafs);
+    // A micro-batch is about to set the inputs of the graph that its context allocated last.
+    bool (*ubatch_begin)(const struct llama_paging_overwrites * overwrites);
+
     // A pass is one run of a graph. Its steps are, for each split, the input copies and then each
-    // node. NULL without a failure means that it touches nothing paged.
+    // node. NULL without a failure means that the pager has no part in it.
     void * (*pass_begin)(const struct llama_paging_split * splits, size_t n_splits);
-    // Waits until step `first` can run. Returns the end of the steps from there to `limit` that can,
-    // or `first` after a failure. `pinned` tells whether pass_release must follow their completion.
-    size_t (*pass_acquire)(void * pass, size_t first, size_t limit, bool * pinned);
-    // Whether restore threads are at work, with no core that compute leaves free.
-    bool (*crowded)(void);
-    void (*pass_release)(void * pass);
+    // Whether the pass has all its memory pinned, so that no restore can fail it.
+    bool (*pass_is_held)(void * pass);
+    // Waits until step `first` can run, and gives the steps from there to `limit` that can. False after a failure.
+    bool (*pass_acquire)(void * pass, size_t first, size_t limit, struct llama_paging_piece * piece);
+    // The piece has ended, and the steps before `end` have run. Counts a failure if a kernel had one.
+    void (*pass_release)(void * pass, size_t end);
     void (*pass_end)(void * pass);
 
-    // These bracket decode and encode, during which a context's compute buffers are in use.
-    void (*compute_begin)(struct llama_context * ctx);
-    void (*compute_end)(const struct llama_context * ctx);
-    // Whether this thread is applying a deferred shift, which also writes to cells that are empty.
-    void (*updating)(bool on);
-    // Whether the next pass may have to restore something, and so can fail part of the way through.
-    bool (*restore_expected)(void);
     // Restores a sequence's KV (-1: all) ahead of its use, if the budget has room for it.
     void (*restore_sequence)(struct llama_context * ctx, int32_t seq);
-    // How many cells of each block are in use, stream after stream.
-    void (*cells)(const void * cache, const uint16_t * used, size_t n_blocks);
+    void (*cells)(const void * cache, const struct llama_paging_block_use * blocks, size_t n_blocks);
 
-    // Flash attention on the CPU. Each returns false to leave the node to ggml.
+    // Flash attention on the CPU. The first returns false to leave the node to ggml. All threads get the same
+    // result from the second, unless one fails, and each passes all of the kernel's barriers even then.
     bool (*attention_work_size)(const struct ggml_tensor * node, size_t n_threads, size_t * size);
-    bool (*attention)(struct ggml_tensor * node, const struct llama_paging_thread * thread);
+    enum llama_paging_kernel_result (*attention)(void * pass, struct ggml_tensor * node, const struct llama_paging_thread * thread);
 };
 
 // `hooks` must stay valid for the rest of the process.
@@ -123,8 +196,8 @@ const char * llama_paging_missing_patch(void);
 // Waits for the other threads that work on the node.
 void llama_paging_barrier(const struct llama_paging_thread * thread);
 
-// The context last given to llama_n_ctx on this thread. llama-cpp-2 keeps its pointer private.
-struct llama_context * llama_paging_last_context(void);
+// Takes the context last given to llama_n_ctx on this thread, or NULL. llama-cpp-2 keeps its pointer private.
+struct llama_context * llama_paging_take_last_context(void);
 
 // Receives or supplies a sequence's state in llama.cpp's own order, with tensor data left in place.
 // A callback returns false to stop.
@@ -143,7 +216,7 @@ bool llama_paging_import_recurrent(struct llama_context * ctx, int32_t seq, cons
 // Carries out the shifts and copies that llama.cpp would leave until the next decode.
 bool llama_paging_apply_updates(struct llama_context * ctx);
 
-#define LLAMA_PAGING_MOST_CACHES 2
+#define LLAMA_PAGING_MAX_CACHES 2
 
 // The stream of one KV cache that holds a sequence.
 struct llama_paging_stream {
@@ -154,7 +227,7 @@ struct llama_paging_stream {
 };
 
 struct llama_paging_layout {
-    struct llama_paging_stream streams[LLAMA_PAGING_MOST_CACHES];
+    struct llama_paging_stream streams[LLAMA_PAGING_MAX_CACHES];
     size_t                     n_streams;
     // The settings, besides the model and the tensors' types, that decide what is in a KV cell.
     float settings[10];
@@ -173,7 +246,7 @@ bool llama_paging_get_cells(struct llama_context * ctx, int32_t seq, size_t stre
 // Gives the sequence the cells marked as ours, which must be empty.
 bool llama_paging_set_cells(struct llama_context * ctx, int32_t seq, size_t stream, const struct llama_paging_cell * cells, uint32_t head);
 // Tells the pager of the cells that have been set.
-bool llama_paging_cells_changed(struct llama_context * ctx);
+bool llama_paging_cells_changed(struct llama_context * ctx, int32_t seq);
 
 #ifdef __cplusplus
 }

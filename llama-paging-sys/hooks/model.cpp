@@ -8,71 +8,91 @@
 
 namespace llama_paging {
 
-model_load::model_load(const llama_model * model, llama_model_loader & loader, bool mlock) :
-    model(model), loader(loader), enabled(!loader.no_alloc && hooks() && hooks()->enabled()) {
-    if (mlock) {
-        why = LLAMA_PAGING_UNPAGED_MLOCK;
-    } else if (loader.check_tensors) {
-        why = LLAMA_PAGING_UNPAGED_CHECK_TENSORS;
-    } else if (loader.files.empty()) {
-        why = LLAMA_PAGING_UNPAGED_NO_FILE;
-    } else {
-        why     = LLAMA_PAGING_UNPAGED_BUFFER_TYPE;
-        refused = false;
+model_load::model_load(const llama_model * model, llama_model_loader & loader, bool mlock) : model(model), loader(loader) {
+    if (loader.no_alloc || !hooks() || !hooks()->enabled()) {
+        return;
+    }
+    for (const auto & [key, ctx] : loader.ctx_map) {
+        if (!ggml_get_first_tensor(ctx.get())) {
+            continue;
+        }
+        if (mlock) {
+            refusals[ctx.get()] = LLAMA_PAGING_UNPAGED_MLOCK;
+        } else if (loader.check_tensors) {
+            refusals[ctx.get()] = LLAMA_PAGING_UNPAGED_CHECK_TENSORS;
+        } else {
+            offer(ctx.get(), key.buft);
+        }
+    }
+    // The loader adds this up as it maps the files.
+    for (auto weight = loader.weights_map.begin(); !leaves_any() && weight != loader.weights_map.end(); ++weight) {
+        loader.size_data += ggml_nbytes(weight->second.tensor);
     }
 }
 
 // A wrong answer costs speed only: the pager looks at what each graph really does with a tensor.
 bool model_load::is_lookup_only(const ggml_tensor * tensor) const {
-    // While any row is absent a pass may fail, and recurrent state would be copied for every token.
+    // A pass that overwrites recurrent state is cheapest when it has nothing to restore.
     if (llama_model_is_recurrent(model) || llama_model_is_hybrid(model)) {
         return false;
     }
     return tensor != model->output && (tensor == model->tok_embd || tensor == model->per_layer_tok_embd);
 }
 
-ggml_backend_buffer_t model_load::adopt(ggml_context * ctx, ggml_backend_buffer_type_t buft) {
-    if (!active()) {
-        return nullptr;
-    }
+void model_load::offer(ggml_context * ctx, ggml_backend_buffer_type_t buft) {
     std::vector<llama_paging_weight> weights;
-    size_t                           bytes = 0;
     for (ggml_tensor * tensor = ggml_get_first_tensor(ctx); tensor; tensor = ggml_get_next_tensor(ctx, tensor)) {
         const auto * weight = loader.get_weight(ggml_get_name(tensor));
-        if (!weight || tensor->view_src) {
-            return nullptr;  // no place in the file to restore it from
+        if (!weight || tensor->view_src || loader.files.empty()) {
+            refusals[ctx] = LLAMA_PAGING_UNPAGED_NO_FILE;
+            return;
         }
         weights.push_back({ tensor, loader.files.at(weight->idx)->file_id(), weight->offs, is_lookup_only(tensor) });
-        bytes += ggml_nbytes(tensor);
     }
 
-    const failure_watch   watch;
-    ggml_backend_buffer_t buffer = hooks()->alloc_weights(model, buft, weights.data(), weights.size());
+    const failure_watch     watch;
+    llama_paging_unpaged    why = LLAMA_PAGING_UNPAGED_BUFFER_TYPE;
+    ggml_backend_buffer_ptr buffer(hooks()->alloc_weights(model, buft, weights.data(), weights.size(), &why));
     if (watch.failed()) {
         throw std::runtime_error("the pager could not take the weights: see Pager::take_error");
     }
-    if (buffer) {
-        ggml_backend_buffer_set_usage(buffer, GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
-        loader.size_done += bytes;
+    if (!buffer) {
+        refusals[ctx] = why;
+        return;
     }
-    return buffer;
+    ggml_backend_buffer_set_usage(buffer.get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+    paged[ctx] = std::move(buffer);
+    for (const llama_paging_weight & weight : weights) {
+        paged_sizes.push_back(ggml_nbytes(weight.tensor));
+    }
 }
 
-void model_load::left_alone(ggml_backend_buffer_t buffer) const {
-    if (enabled) {
-        hooks()->unpaged(buffer, ggml_backend_buffer_get_type(buffer), ggml_backend_buffer_get_size(buffer), why);
+ggml_backend_buffer_ptr model_load::take(ggml_context * ctx) {
+    const auto found = paged.find(ctx);
+    return found == paged.end() ? nullptr : std::move(found->second);
+}
+
+void model_load::left_alone(ggml_context * ctx, ggml_backend_buffer_t buffer) const {
+    if (const auto refusal = refusals.find(ctx); refusal != refusals.end()) {
+        hooks()->unpaged(buffer, ggml_backend_buffer_get_type(buffer), ggml_backend_buffer_get_size(buffer), refusal->second);
     }
+}
+
+bool model_load::report_progress(llama_progress_callback callback, void * user) const {
+    for (const size_t size : paged_sizes) {
+        if (callback && !callback(float(loader.size_done) / float(loader.size_data), user)) {
+            return false;
+        }
+        loader.size_done += size;
+    }
+    // With any tensors left, the loader reports the end.
+    return leaves_any() || !callback || callback(1.0f, user);
 }
 
 void model_load::finish() const {
     if (active()) {
         hooks()->model_loaded();
     }
-}
-
-ggml_context * model_load::nothing_to_load() {
-    static ggml_context * const empty = ggml_init({ ggml_tensor_overhead(), nullptr, true });
-    return empty;
 }
 
 }  // namespace llama_paging

@@ -1,12 +1,13 @@
 // Finds out at run time whether the linker took the patched files.
 #include "llama-paging-ggml.h"
 
+#include "ggml-cpu.h"
+#include "ggml-impl.h"
 #include "llama-kv-cache.h"
+#include "llama-memory-recurrent.h"
 #include "llama.h"
 
 #include <cstring>
-
-extern "C" bool ggml_cpu_extra_work_size(int n_threads, const ggml_tensor * op, size_t * size);
 
 static thread_local const char * last_probed = "";
 
@@ -14,17 +15,18 @@ void llama_paging::probe(const char * file) {
     last_probed = file;
 }
 
-// The patches on the barrier and on repacking change no result, so they are not probed.
+// The patch on repacking changes no result, so it is not probed.
 const char * llama_paging_missing_patch() {
     const struct {
         const char * file;
         void (*call)();
     } checks[] = {
-        { "ggml-backend.cpp",   [] { ggml_backend_buffer_free(nullptr); } },
-        { "llama-model.cpp",    [] { llama_model_default_params(); } },
-        { "llama-kv-cache.cpp", [] { llama_kv_cache_context unused(LLAMA_MEMORY_STATUS_NO_UPDATE); } },
-        { "llama-context.cpp",  [] { llama_free(nullptr); } },
-        { "traits.cpp",         [] { ggml_tensor node = {}; size_t size = 0; ggml_cpu_extra_work_size(1, &node, &size); } },
+        { "ggml-backend.cpp",           [] { ggml_backend_buffer_free(nullptr); } },
+        { "ggml-cpu.c",                 [] { ggml_cgraph empty = {}; ggml_graph_plan(&empty, 1, nullptr); } },
+        { "llama-context.cpp",          [] { llama_free(nullptr); } },
+        { "llama-kv-cache.cpp",         [] { llama_kv_cache_context unused(LLAMA_MEMORY_STATUS_NO_UPDATE); } },
+        { "llama-memory-recurrent.cpp", [] { llama_memory_recurrent_context unused(LLAMA_MEMORY_STATUS_NO_UPDATE); } },
+        { "llama-model.cpp",            [] { llama_model_default_params(); } },
     };
     for (const auto & check : checks) {
         last_probed = "";

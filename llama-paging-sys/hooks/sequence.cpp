@@ -1,11 +1,9 @@
 // Shows a sequence's state to the pager, and takes one back, without moving its KV.
-#include "llama-paging-context.h"
-
 #include "llama-context.h"
+#include "llama-impl.h"
 #include "llama-io.h"
-#include "llama-memory-hybrid-iswa.h"
-#include "llama-memory-hybrid.h"
 #include "llama-model.h"
+#include "llama-paging-transaction.h"
 
 #include <cstdlib>
 #include <stdexcept>
@@ -43,20 +41,14 @@ private:
 template <typename Work> bool succeeds(Work work) {
     try {
         return work();
-    } catch (...) {
+    } catch (const std::exception & error) {
+        LLAMA_LOG_DEBUG("llama_paging: %s\n", error.what());
         return false;
     }
 }
 
 llama_memory_i * recurrent_part(llama_context * ctx) {
-    llama_memory_t memory = ctx->get_memory();
-    if (auto * hybrid = dynamic_cast<llama_memory_hybrid *>(memory)) {
-        return hybrid->get_mem_recr();
-    }
-    if (auto * hybrid = dynamic_cast<llama_memory_hybrid_iswa *>(memory)) {
-        return hybrid->get_mem_recr();
-    }
-    return dynamic_cast<llama_memory_recurrent *>(memory);
+    return llama_paging::recurrent_part(ctx->get_memory());
 }
 
 bool export_from(llama_memory_i * memory, int32_t seq, const llama_paging_state_io & io) {
@@ -67,8 +59,19 @@ bool export_from(llama_memory_i * memory, int32_t seq, const llama_paging_state_
     });
 }
 
+// A cache with no layers has cells, but is no part of a saved sequence.
+std::vector<const llama_paging::cache_record *> paged_caches(llama_context * ctx) {
+    std::vector<const llama_paging::cache_record *> caches;
+    for (const auto & cache : llama_paging::find_record(ctx)->caches) {
+        if (cache.has_paged) {
+            caches.push_back(&cache);
+        }
+    }
+    return caches;
+}
+
 const llama_paging::cache_record & cache_at(llama_context * ctx, size_t index) {
-    return llama_paging::find_record(ctx->get_memory())->caches.at(index);
+    return *paged_caches(ctx).at(index);
 }
 
 }  // namespace
@@ -93,16 +96,16 @@ bool llama_paging_import_recurrent(llama_context * ctx, int32_t seq, const llama
 
 bool llama_paging_apply_updates(llama_context * ctx) {
     return succeeds([&] {
-        const bool updated = llama_paging::compute_call(ctx).update();
+        const int result = llama_paging::compute(ctx, [&] { return llama_paging::apply_updates(ctx) ? 0 : -3; });
         ctx->synchronize();
-        return updated;
+        return result == 0;
     });
 }
 
 bool llama_paging_describe(llama_context * ctx, int32_t seq, llama_paging_layout * layout) {
     return succeeds([&] {
-        const auto * record = llama_paging::find_record(ctx->get_memory());
-        if (!record || !record->all_paged || record->caches.size() > LLAMA_PAGING_MOST_CACHES ||
+        const auto * record = llama_paging::find_record(ctx);
+        if (!record || !ctx->get_memory() || !record->all_paged() || paged_caches(ctx).size() > LLAMA_PAGING_MAX_CACHES ||
             !(record->cells_tell_all || recurrent_part(ctx) == ctx->get_memory())) {
             return false;
         }
@@ -116,9 +119,9 @@ bool llama_paging_describe(llama_context * ctx, int32_t seq, llama_paging_layout
             params.yarn_attn_factor, params.yarn_beta_fast, params.yarn_beta_slow, float(long_rope),
             float(params.causal_attn), float(no_rotation && std::atoi(no_rotation)),
         } };
-        for (const auto & cache : record->caches) {
-            const uint32_t index                 = cache.cache->get_stream(seq);
-            layout->streams[layout->n_streams++] = { cache.cache, index, cache.cache->get_size(), cache.heads->at(index) };
+        for (const auto * cache : paged_caches(ctx)) {
+            const uint32_t index                 = cache->cache->get_stream(seq);
+            layout->streams[layout->n_streams++] = { cache->cache, index, cache->cache->get_size(), cache->heads->at(index) };
         }
         return true;
     });
@@ -160,6 +163,9 @@ bool llama_paging_set_cells(llama_context * ctx, int32_t seq, size_t stream, con
     });
 }
 
-bool llama_paging_cells_changed(llama_context * ctx) {
-    return succeeds([&] { return llama_paging::cell_change(ctx->get_memory()).usable(); });
+bool llama_paging_cells_changed(llama_context * ctx, int32_t seq) {
+    return succeeds([&] {
+        llama_paging::report_streams(*llama_paging::find_record(ctx), seq, true);
+        return true;
+    });
 }

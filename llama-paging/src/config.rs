@@ -4,8 +4,8 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::codec::Format;
 use crate::fs::{FileSystem, Os};
+use crate::layout::Format;
 
 /// How evicted KV blocks are held.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -43,6 +43,7 @@ pub struct PagerConfig {
     pub(crate) cache_dir: PathBuf,
     pub(crate) conversation_dir: Option<PathBuf>,
     pub(crate) budget: Option<u64>,
+    pub(crate) system_bound: bool,
     pub(crate) disk_quota: Option<u64>,
     pub(crate) kv_codec: KvCodec,
     pub(crate) write_behind: bool,
@@ -61,6 +62,7 @@ impl PagerConfig {
             cache_dir: cache_dir.as_ref().to_owned(),
             conversation_dir: None,
             budget: None,
+            system_bound: true,
             disk_quota: None,
             kv_codec: KvCodec::Exact,
             write_behind: true,
@@ -81,6 +83,12 @@ impl PagerConfig {
     /// Bounds resident bytes from loading on. See [`Pager::set_budget`](crate::Pager::set_budget).
     pub fn with_budget(self, bytes: u64) -> Self {
         Self { budget: Some(bytes), ..self }
+    }
+
+    /// Whether the pager keeps to the RAM that the system and the process's cgroups have left, and streams what does
+    /// not fit. On by default. Off, only a budget bounds it, and the system may swap or kill the process.
+    pub fn with_system_bound(self, system_bound: bool) -> Self {
+        Self { system_bound, ..self }
     }
 
     /// Bounds the KV that is held on flash. What does not fit stays in RAM, and a save fails.

@@ -66,7 +66,7 @@ pub enum PagerError {
         /// The size that the store would have had.
         needed: u64,
     },
-    /// An earlier failure stopped a change to a context's cache half-way.
+    /// An earlier failure stopped a change to a context's cache half-way, and it could not be undone.
     #[error("an earlier failure left this context's cache half updated: clear it before using it again")]
     CacheUnusable,
     /// Memory that the pager has no way to give back.
@@ -124,6 +124,12 @@ pub enum PagerError {
     /// The context or sequence is not one that can be saved or resumed.
     #[error("cannot save or resume: {0}")]
     Unsupported(String),
+    /// The pager, model or context was made by the process that this one was forked from. It can only be dropped.
+    #[error("this belongs to the process that this one was forked from: drop it, and make another")]
+    Forked,
+    /// Another thread has called `exit`, which is about to destroy what llama.cpp needs.
+    #[error("the process is exiting")]
+    Exiting,
     /// A bug in this crate, caught before it reached llama.cpp.
     #[error("internal error: {0}")]
     Internal(String),

@@ -13,8 +13,10 @@ mod conversation;
 mod error;
 pub mod fs;
 mod hooks;
+mod layout;
 mod memory;
 pub mod opencl;
+mod os;
 mod pager;
 pub mod planner;
 pub mod pressure;
@@ -28,6 +30,10 @@ mod sync;
 pub use config::{KvCodec, PagerConfig};
 pub use conversation::{Conversation, Conversations, SaveReport};
 pub use error::PagerError;
+pub use layout::Layer;
+#[cfg(feature = "fake-memory")]
+#[doc(hidden)]
+pub use memory::fake as fake_memory;
 pub use pager::Pager;
 pub use planner::Tier;
-pub use stats::{Activity, EvictReport, Layer, LayerMap, Stats, TimelineSpan, Unpaged};
+pub use stats::{Activity, EvictReport, LayerMap, Stats, TimelineSpan, Unpaged};

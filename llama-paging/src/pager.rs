@@ -1,22 +1,30 @@
 //! The handle that an app holds.
 
 use std::fmt;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::config::PagerConfig;
 use crate::conversation::{Conversations, Folder};
 use crate::error::{PagerError, Result};
-use crate::hooks;
+use crate::hooks::{self, Runtime};
+use crate::os::SystemMemory;
 use crate::residency::{Engine, Settings};
 use crate::stats::{EvictReport, LayerMap, Stats, TimelineSpan, Unpaged};
 use crate::store::Store;
+
+/// Longer than the gap between two tokens, and shorter than it takes to read a reply.
+const IDLE: Duration = Duration::from_millis(200);
 
 /// Gives back the memory of models and contexts, and restores it while they compute.
 ///
 /// Memory pressure hits a process, so one pager serves every model and context that is made while
 /// it is alive. Clones are the same pager, and any thread may use one at any time. Once the last
 /// clone is dropped nothing more is evicted, and what was is still restored when it is needed.
+///
+/// The process may exit at any moment. In a forked child, what was made before the fork can only be dropped: its calls
+/// fail with [`PagerError::Forked`], or report nothing. The child may make a pager of its own.
 ///
 /// ```no_run
 /// use llama_paging::llama_backend::LlamaBackend;
@@ -36,13 +44,17 @@ use crate::store::Store;
 pub struct Pager(Arc<Attachment>);
 
 struct Attachment {
-    engine: Arc<Engine>,
+    runtime: &'static Runtime,
     folder: Option<Folder>,
 }
 
 impl Drop for Attachment {
     fn drop(&mut self) {
-        self.engine.detach();
+        if self.runtime.is_inherited() {
+            std::mem::forget(self.folder.take());
+        } else {
+            self.runtime.engine.detach(self.folder.is_some());
+        }
     }
 }
 
@@ -57,8 +69,9 @@ impl Pager {
     /// without the patched llama.cpp.
     pub fn new(config: PagerConfig) -> Result<Self> {
         hooks::install()?;
-        let engine = Engine::global().clone();
-        if engine.settings().is_some() {
+        let runtime = Runtime::get();
+        runtime.check_usable()?;
+        if runtime.engine.settings().is_some() {
             return Err(PagerError::AlreadyExists);
         }
         let folder = config.conversation_dir.as_ref().map(|path| Folder::open(&config, path)).transpose()?;
@@ -66,12 +79,27 @@ impl Pager {
             Some(folder) => folder.store.clone(),
             None => Store::scratch(&config)?,
         };
-        engine.attach(Settings { config, store })?;
-        Ok(Self(Arc::new(Attachment { engine, folder })))
+        let system = if config.system_bound { SystemMemory::find(Path::new("/")) } else { SystemMemory::default() };
+        runtime.engine.attach(Settings { config, store, system, idle: IDLE })?;
+        Ok(Self(Arc::new(Attachment { runtime, folder })))
     }
 
-    fn engine(&self) -> &Arc<Engine> {
-        &self.0.engine
+    /// Fails in a forked child, and while the process exits.
+    pub(crate) fn engine(&self) -> Result<&Arc<Engine>> {
+        self.0.runtime.check_usable().map(|()| &self.0.runtime.engine)
+    }
+
+    /// Reads from the runtime, unless it is a parent process's.
+    fn report<T: Default>(&self, read: impl FnOnce(&Runtime) -> T) -> T {
+        if self.0.runtime.is_inherited() { T::default() } else { read(self.0.runtime) }
+    }
+
+    /// The largest piece of memory that is not paged, if that is what keeps the process above `target`.
+    fn unpaged_beyond(&self, resident: u64, target: u64) -> Option<PagerError> {
+        let notes = self.unpaged();
+        let is_beyond = resident + notes.iter().map(|note| note.bytes).sum::<u64>() > target;
+        let Unpaged { bytes, reason } = notes.into_iter().max_by_key(|note| note.bytes).filter(|_| is_beyond)?;
+        Some(PagerError::NotPageable { bytes, reason })
     }
 
     /// The conversations that outlive the process.
@@ -80,26 +108,29 @@ impl Pager {
     ///
     /// If the pager was made without [`PagerConfig::with_conversations`].
     pub fn conversations(&self) -> Result<Conversations<'_>> {
+        self.engine()?;
         let folder = self.0.folder.as_ref().ok_or(PagerError::NoConversationFolder)?;
-        Ok(Conversations::new(self.engine(), folder))
+        Ok(Conversations::new(self.0.runtime, folder))
     }
 
     /// Gives memory back until at most `bytes` are resident, keeping what makes for the quickest return.
     ///
-    /// Memory that needs no writing goes first. A running decode is waited for, to the end of a
-    /// layer for a long batch, and then restores what it still needs.
+    /// Memory that needs no writing goes first. A running decode gives way within a layer on the CPU,
+    /// and then restores what it still needs.
     ///
     /// # Errors
     ///
-    /// Only for a bug in this crate. A full disk is in [`EvictReport::shortfall`], since the rest
+    /// Only in a forked child, during an exit, or for a bug in this crate. A full disk is in [`EvictReport::shortfall`], since the rest
     /// of the memory is given back all the same.
     pub fn evict_to(&self, bytes: u64) -> Result<EvictReport> {
-        self.engine().evict_to(bytes)
+        let mut report = self.engine()?.evict_to(bytes)?;
+        report.shortfall = report.shortfall.or_else(|| self.unpaged_beyond(report.resident_after, bytes));
+        Ok(report)
     }
 
     /// Starts restoring everything, as far as the budget allows, and returns at once.
     pub fn prefetch(&self) {
-        self.engine().prefetch();
+        self.engine().into_iter().for_each(Engine::prefetch);
     }
 
     /// Like [`Pager::prefetch`], and waits for it to finish or be cancelled by an eviction.
@@ -108,7 +139,7 @@ impl Pager {
     ///
     /// The first restore that failed. A later decode tries it again.
     pub fn wait_until_restored(&self) -> Result<()> {
-        self.engine().wait_until_restored()
+        self.engine()?.wait_until_restored()
     }
 
     /// Writes all KV that has changed to flash now, so that the next eviction need not.
@@ -117,7 +148,7 @@ impl Pager {
     ///
     /// If the store cannot be written. The KV stays in RAM.
     pub fn flush(&self) -> Result<()> {
-        self.engine().flush()
+        self.engine()?.flush()
     }
 
     /// Bounds resident bytes from now on, or lifts the bound, and evicts down to it.
@@ -127,38 +158,38 @@ impl Pager {
     ///
     /// # Errors
     ///
-    /// [`PagerError::BudgetTooSmall`] if it is below [`Pager::least_budget`]. The old budget stays.
+    /// [`PagerError::BudgetTooSmall`] if it could not run even the smallest batch so far. The old budget stays.
+    /// [`Pager::least_budget`] is never too small. Below that, a batch that needs more fails, and smaller ones work.
     pub fn set_budget(&self, bytes: Option<u64>) -> Result<EvictReport> {
-        self.engine().set_budget(bytes)
+        self.engine()?.set_budget(bytes)
     }
 
     /// A second bound, for memory pressure, which rises by itself to whatever a decode needs.
-    pub(crate) fn set_soft_budget(&self, bytes: Option<u64>) -> Result<EvictReport> {
-        self.engine().set_soft_budget(bytes)
+    pub(crate) fn set_pressure_bound(&self, bytes: Option<u64>) -> Result<EvictReport> {
+        self.engine()?.set_pressure_bound(bytes)
     }
 
     /// The budget that was set.
     #[must_use]
     pub fn budget(&self) -> Option<u64> {
-        self.engine().app_budget()
+        self.report(|runtime| runtime.engine.app_budget())
     }
 
-    /// The least budget that works: the largest tensor, or one layer's KV for a full context, with
-    /// the compute buffers of the largest batch so far. A decode that needs more fails, and names it.
+    /// A budget that is enough for every batch that the parameters of the live contexts allow: the largest tensor, or
+    /// one layer's KV for a full context, with the largest compute buffers. Small batches need far less.
     #[must_use]
     pub fn least_budget(&self) -> u64 {
-        self.engine().least_budget()
+        self.report(|runtime| runtime.engine.least_budget())
     }
 
     /// The time since the last decode ended. Zero while one runs.
     #[must_use]
     pub fn idle_for(&self) -> Duration {
-        self.engine().idle_for()
+        self.report(|runtime| runtime.engine.idle_for())
     }
 
     /// The pager's latest failure inside one of this thread's `llama-cpp-2` calls, whose own error
-    /// says only that it failed. The call can be tried again: a failed decode is taken back whole, unless a
-    /// sliding window has moved on within it, when its finished micro-batches stay, as in stock.
+    /// says only that it failed. The call can be tried again: it has left the context as if it had never been made.
     #[must_use]
     pub fn take_error(&self) -> Option<PagerError> {
         hooks::take_error()
@@ -167,25 +198,26 @@ impl Pager {
     /// Bytes in each tier, and the work done so far.
     #[must_use]
     pub fn stats(&self) -> Stats {
-        self.engine().stats()
+        let unpaged_bytes = self.unpaged().iter().map(|note| note.bytes).sum();
+        self.report(|runtime| Stats { unpaged_bytes, ..runtime.engine.stats() })
     }
 
     /// The memory that cannot be paged, and why.
     #[must_use]
     pub fn unpaged(&self) -> Vec<Unpaged> {
-        self.engine().unpaged()
+        self.report(Runtime::unpaged)
     }
 
     /// Where each layer's weights and KV blocks are, in forward-pass order.
     #[must_use]
     pub fn memory_map(&self) -> Vec<LayerMap> {
-        self.engine().memory_map()
+        self.report(|runtime| runtime.engine.memory_map())
     }
 
     /// The reading, decoding and computing from the last eviction to the end of the next decode, so far.
     #[must_use]
     pub fn timeline(&self) -> Vec<TimelineSpan> {
-        self.engine().timeline()
+        self.report(|runtime| runtime.engine.timeline())
     }
 }
 

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use crate::PagerError;
+use crate::error::PagerError;
+use crate::layout::Layer;
 use crate::planner::Tier;
 
 /// Where the memory is now, and what moving it has cost since the pager was made.
@@ -17,7 +18,7 @@ pub struct Stats {
     pub kv_bytes: u64,
     /// The compressed tier.
     pub compressed_bytes: u64,
-    /// Compute buffers and staging buffers.
+    /// Compute buffers, staging buffers, and the copies of KV that let a running call be taken back.
     pub scratch_bytes: u64,
     /// File contents held in RAM. Reads and writes leave none, so this is the store when it is on tmpfs.
     pub page_cache_bytes: u64,
@@ -59,6 +60,20 @@ pub struct EvictReport {
     pub shortfall: Option<PagerError>,
 }
 
+impl EvictReport {
+    /// The report of a bound that took no eviction.
+    pub(crate) fn of_nothing(resident: u64) -> Self {
+        Self {
+            resident_before: resident,
+            resident_after: resident,
+            written_bytes: 0,
+            elapsed: Duration::ZERO,
+            predicted_return: Duration::ZERO,
+            shortfall: None,
+        }
+    }
+}
+
 /// Memory of a model or context that stays as stock llama.cpp holds it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -67,17 +82,6 @@ pub struct Unpaged {
     pub bytes: u64,
     /// Why.
     pub reason: String,
-}
-
-/// A stage of the forward pass. They sort in the order that they run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Layer {
-    /// The embeddings.
-    Input,
-    /// One of the repeated layers, counting from zero.
-    Block(u32),
-    /// The output matrix.
-    Output,
 }
 
 /// Where one layer's memory is, over all models and contexts.

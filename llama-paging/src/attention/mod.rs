@@ -13,8 +13,11 @@ mod softmax;
 mod tests;
 mod wide;
 
+use std::cell::Cell;
+
 use llama_cpp_sys_2::ggml_tensor;
 
+use crate::error::{Result, catch_panic};
 use crate::simd::Backend;
 use schedule::Schedule;
 
@@ -36,27 +39,37 @@ pub(crate) struct Thread<'a> {
 /// `node` and its sources are valid tensors. Their data is not read.
 pub(crate) unsafe fn work_size(node: *const ggml_tensor, threads: usize) -> Option<usize> {
     simd_backend()?;
-    // SAFETY: the caller's promise.
+    // SAFETY: the node and its sources are valid tensors.
     Some(Schedule::new(unsafe { node::problem(node) }?).work_size(threads))
 }
 
 /// Does this thread's share of a `FLASH_ATTN_EXT` node. Returns false, on every thread, if it leaves it to ggml.
+/// A panic becomes an error, and the other threads still finish.
 ///
 /// # Safety
 ///
 /// `node` and its sources are valid tensors in host memory. All `thread.count` threads call this with the same node
 /// and work buffer, and nothing else uses the buffer or the node's data until all have returned.
-pub(crate) unsafe fn compute(node: *mut ggml_tensor, thread: &Thread) -> bool {
-    // SAFETY: the caller's promise.
-    let Some((backend, problem)) = simd_backend().zip(unsafe { node::problem(node) }) else { return false };
+pub(crate) unsafe fn compute(node: *mut ggml_tensor, thread: &Thread) -> Result<bool> {
+    // SAFETY: the node and its sources are valid tensors.
+    let Some((backend, problem)) = simd_backend().zip(unsafe { node::problem(node) }) else { return Ok(false) };
     let schedule = Schedule::new(problem);
     // ggml sized the buffer by `work_size`, but what `run` relies on is checked here.
-    let fits = schedule.work_size(thread.count) <= thread.work_size;
-    if fits {
-        // SAFETY: the caller's promise, and the buffer is large enough.
-        unsafe { schedule.run(backend, thread) };
+    if schedule.work_size(thread.count) > thread.work_size {
+        return Ok(false);
     }
-    fits
+    let passed = Cell::new(0);
+    let barrier = &|| {
+        (thread.barrier)();
+        passed.set(passed.get() + 1);
+    };
+    let outcome = catch_panic(|| {
+        // SAFETY: all threads are here with the same node, and the buffer is large enough.
+        unsafe { schedule.run(backend, &Thread { barrier, ..*thread }) };
+        Ok(true)
+    });
+    (passed.get()..schedule.barriers()).for_each(|_| barrier());
+    outcome
 }
 
 /// Without SIMD, ggml's kernel is the faster.

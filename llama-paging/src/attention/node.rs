@@ -11,7 +11,7 @@ use crate::simd::LANES;
 ///
 /// `node` and its sources are valid tensors.
 pub(super) unsafe fn problem(node: *const ggml_tensor) -> Option<Problem> {
-    // SAFETY: the caller's promise. A source that is absent is null.
+    // SAFETY: the node and its sources are valid tensors, and a source that is absent is null.
     let (node, [q, k, v, mask, sinks, rest @ ..]) = unsafe { (&*node, (*node).src.map(|source| source.as_ref())) };
     let (q, k, v) = (q?, k?, v?);
     let [scale, alibi, softcap] = [0, 1, 2].map(|index| f32::from_bits(node.op_params[index].cast_unsigned()));

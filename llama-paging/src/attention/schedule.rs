@@ -14,9 +14,9 @@ use crate::simd::{Backend, Floats, Simd, Task};
 /// Enough jobs that threads finish together even if one loses its core for a while.
 const JOBS: usize = 32;
 /// Tiles that repay a job's start and the merging of its result.
-const LEAST_SPAN: usize = 8;
+const MIN_SPAN: usize = 8;
 /// Beyond this, a panel is faster even if it is part empty.
-const MOST_NARROW_ROWS: usize = 8;
+const MAX_NARROW_ROWS: usize = 8;
 /// The work buffer's regions start at multiples of this, so that threads share no cache line.
 const ALIGN: usize = 128;
 
@@ -53,10 +53,10 @@ impl Cut {
 impl Schedule {
     pub(super) fn new(problem: Problem) -> Self {
         let (rows, tiles) = (problem.queries * problem.group, problem.cells / TILE);
-        let wide = rows > MOST_NARROW_ROWS;
-        let rows = Cut { len: rows, step: rows.min(wide::MOST_ROWS) };
+        let wide = rows > MAX_NARROW_ROWS;
+        let rows = Cut { len: rows, step: rows.min(wide::MAX_ROWS) };
         let wanted = JOBS.div_ceil(problem.streams * rows.pieces());
-        let spans = (tiles / LEAST_SPAN).max(1);
+        let spans = (tiles / MIN_SPAN).max(1);
         let heads = Cut::into(problem.kv_heads, if wide { problem.kv_heads } else { wanted / spans });
         Self { problem, wide, heads, rows, tiles: Cut::into(tiles, spans.min(wanted.div_ceil(heads.pieces()))) }
     }
@@ -79,6 +79,11 @@ impl Schedule {
             true => wide::scratch_vectors(&self.problem, self.rows.step),
             false => narrow::scratch_vectors(&self.problem, self.heads.step, self.rows.step),
         })
+    }
+
+    /// How often each thread waits for the others in [`Self::run`].
+    pub(super) fn barriers(&self) -> usize {
+        1 + usize::from(self.tiles.pieces() > 1)
     }
 
     /// The buffer holds the number of the next job, scratch for each thread, and partial results: for each job if they
@@ -112,8 +117,9 @@ impl Schedule {
             if index >= self.jobs() {
                 break;
             }
+            tracing::trace!(job = index, thread = thread.index, "attention");
             let slot = if spans > 1 { index } else { thread.index };
-            // SAFETY: the caller's promise, and only this thread has this job or this slot.
+            // SAFETY: the views and the work buffer are as large as the problem says, and only this thread has this job or this slot.
             let (job, partials) = unsafe {
                 (self.job(index / spans, index % spans), slice::from_raw_parts_mut(partials.add(slot * len), len))
             };
@@ -132,7 +138,7 @@ impl Schedule {
         if spans > 1 {
             (thread.barrier)();
             for part in 0..self.parts() {
-                // SAFETY: the caller's promise, and after the barrier the partial results are only read.
+                // SAFETY: the views are as large as the problem says, and after the barrier the partial results are only read.
                 let (job, partials) = unsafe {
                     (self.job(part, 0), slice::from_raw_parts(partials.add(part * spans * len), spans * len))
                 };
@@ -149,7 +155,7 @@ impl Schedule {
         // Late rows see the most cells, so they go first.
         let (rows, stream) = (self.rows.pieces() - 1 - rest % self.rows.pieces(), rest / self.rows.pieces());
         assert!(stream < self.problem.streams);
-        // SAFETY: the caller's promise, and a piece of a cut lies within its length.
+        // SAFETY: the views are as large as the problem says, and a piece of a cut lies within its length.
         unsafe {
             Job::new(&self.problem, stream, [self.heads.piece(heads), self.rows.piece(rows), self.tiles.piece(span)])
         }

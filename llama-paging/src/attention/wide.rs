@@ -10,7 +10,7 @@ use crate::simd::{Floats, LANES, Simd};
 /// Rows in a panel.
 pub(super) const PANEL: usize = 2 * LANES;
 /// Rows in a job. Their queries and sums stay in the second-level cache.
-pub(super) const MOST_ROWS: usize = 8 * PANEL;
+pub(super) const MAX_ROWS: usize = 8 * PANEL;
 
 /// One number for each row of a panel.
 type Line = [Floats; 2];
@@ -97,7 +97,7 @@ pub(super) fn run<S: Simd>(simd: S, job: &Job, scratch: &mut [Floats], partials:
     }
 
     for tile in 0..job.tiles() {
-        let mut covers = [Cover::Hidden; MOST_ROWS / PANEL];
+        let mut covers = [Cover::Hidden; MAX_ROWS / PANEL];
         for (index, cover) in covers.iter_mut().enumerate().take(job.rows().div_ceil(PANEL)) {
             *cover = job.cover(rows_of(index), tile);
         }

@@ -16,14 +16,12 @@
 //! # Ok::<(), codec::CodecError>(())
 //! ```
 
-mod block;
 mod lossless;
 mod quant;
 #[cfg(test)]
 mod tests;
 
-pub use block::{BLOCK_TOKENS, BlockShape, Format, Role};
-
+pub use crate::layout::{BLOCK_TOKENS, BlockShape, Format, Role};
 use crate::simd::Backend;
 
 /// Why a block could not be decoded.
@@ -51,6 +49,17 @@ pub enum CodecError {
         /// What is wrong with the bytes.
         reason: &'static str,
     },
+}
+
+impl TryFrom<u8> for Format {
+    type Error = CodecError;
+
+    fn try_from(number: u8) -> Result<Self, CodecError> {
+        [Self::Raw, Self::Lz4, Self::Lossless, Self::Q8, Self::Q4]
+            .into_iter()
+            .find(|format| *format as u8 == number)
+            .ok_or(CodecError::UnknownFormat(number))
+    }
 }
 
 /// Encodes one block, or returns `None` if the format does not apply to it or would save nothing.

@@ -7,10 +7,10 @@ use llama_paging_sys::llama_paging_cell;
 
 use super::folder::Slots;
 use super::format::{SavedBlock, SavedCell, SavedData, SavedStream};
-use crate::codec::{BLOCK_TOKENS, Format};
 use crate::error::Result;
 use crate::hooks::{KvTensor, PagedBuffer, Stream};
-use crate::memory::Buffer;
+use crate::layout::{BLOCK_TOKENS, Format};
+use crate::os::Buffer;
 use crate::residency::{Engine, Need, Stored};
 use crate::store::{Block, Slot, Store, checksum};
 
@@ -40,7 +40,7 @@ impl Capture<'_> {
     fn in_place(&mut self, stream: &Stream, blocks: &[&[usize]]) -> Result<SavedStream> {
         let units = |cells: &&[usize]| {
             let block = cells[0] / BLOCK_TOKENS;
-            stream.tensors.iter().map(move |(buffer, tensor)| (buffer.region.id, stream.unit(tensor, block)))
+            stream.tensors.iter().map(move |(buffer, tensor)| stream.unit(buffer, tensor, block))
         };
         let stored = self.engine.store_blocks(&blocks.iter().flat_map(units).collect::<Vec<_>>())?;
         let blocks = blocks.iter().zip(stored.chunks(stream.tensors.len().max(1)));
@@ -72,12 +72,10 @@ impl Capture<'_> {
         let mut source = Buffer::new(block.len())?;
         let (mut place, mut degraded) = (0, false);
         for neighbours in cells.chunk_by(|a, b| a / BLOCK_TOKENS == b / BLOCK_TOKENS) {
-            let unit = stream.unit(tensor, neighbours[0] / BLOCK_TOKENS);
-            let extent = region.parts[unit].extent;
-            self.engine.with_units(vec![Need::read(0, region.units(unit..unit + 1))], || {
-                region.memory.read(extent, &mut source)
-            })?;
-            degraded |= self.engine.is_degraded(region.id, unit);
+            let unit = stream.unit(buffer, tensor, neighbours[0] / BLOCK_TOKENS);
+            let extent = region.parts[unit.index].extent;
+            self.engine.with_units(&[Need::read(0, unit.alone())], || region.memory.read(extent, &mut source))?;
+            degraded |= self.engine.is_degraded(unit);
             for (from, to) in source.chunks(extent.len).zip(block.chunks_mut(extent.len)) {
                 for (cell, out) in neighbours.iter().zip(to[place * size..].chunks_mut(size)) {
                     out.copy_from_slice(&from[cell % BLOCK_TOKENS * size..][..size]);

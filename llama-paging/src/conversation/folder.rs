@@ -5,11 +5,11 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
-use super::format::{self, Cache, Flaw, HEADER_BYTES, Header, History, MOST_BYTES};
+use super::format::{self, Cache, Flaw, HEADER_BYTES, Header, History, MAX_BYTES};
 use crate::config::PagerConfig;
 use crate::error::{PagerError, Result};
 use crate::fs::{self, FileSystem};
-use crate::memory::Buffer;
+use crate::os::Buffer;
 use crate::store::{Address, Slot, Store};
 use crate::sync::lock;
 
@@ -22,6 +22,7 @@ pub(super) type Slots = HashMap<Address, Arc<Slot>>;
 
 pub(crate) struct Folder {
     path: PathBuf,
+    config: PagerConfig,
     files: Arc<dyn FileSystem>,
     pub store: Arc<Store>,
     index: Mutex<Index>,
@@ -45,7 +46,7 @@ impl Folder {
             return Err(PagerError::InUse { path: path.to_owned() });
         }
         let store = Store::new(file, &blocks, config.disk_quota);
-        let folder = Self { path: path.to_owned(), files, store, index: Mutex::default() };
+        let folder = Self { path: path.to_owned(), config: config.clone(), files, store, index: Mutex::default() };
 
         folder.remove_pending()?;
         // The last process may have died before its rename was safe, and its old blocks are about to go.
@@ -153,7 +154,7 @@ impl Folder {
     ) -> Result<u64> {
         let (path, pending) = (self.path_of(name)?, self.path.join(PENDING));
         let bytes = format::encode(history, cache);
-        if bytes.len() > MOST_BYTES {
+        if bytes.len() > MAX_BYTES {
             return Err(PagerError::Unsupported("the tokens, metadata and recurrent state are over 1 GiB".into()));
         }
         let bytes = Buffer::copy_of(&bytes)?;
@@ -214,7 +215,11 @@ impl Index {
 impl Drop for Folder {
     fn drop(&mut self) {
         // The claims are about to be dropped, and their blocks must stay.
-        self.store.close();
+        self.store.freeze();
+        *self.lock() = Index::default();
+        if let Err(error) = self.store.leave_file(&self.config) {
+            tracing::warn!(%error, "the folder stays locked until the contexts that have KV in it are dropped");
+        }
     }
 }
 

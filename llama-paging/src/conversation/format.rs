@@ -8,7 +8,7 @@ const MAGIC: [u8; 8] = *b"LLPGCONV";
 const VERSION: u32 = 1;
 pub(super) const HEADER_BYTES: usize = 56;
 /// For a file, and for a block.
-pub(super) const MOST_BYTES: usize = 1 << 30;
+pub(super) const MAX_BYTES: usize = 1 << 30;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Flaw {
@@ -104,7 +104,7 @@ impl Writer {
         self
     }
 
-    /// A count that does not fit makes a file past [`MOST_BYTES`], which is never written.
+    /// A count that does not fit makes a file past [`MAX_BYTES`], which is never written.
     fn list<T>(&mut self, items: &[T], mut write: impl FnMut(&mut Self, &T)) -> &mut Self {
         self.put((items.len() as u32).to_le_bytes());
         items.iter().for_each(|item| write(self, item));
@@ -185,7 +185,7 @@ impl Reader<'_> {
         let (offset, len, [format, degraded], checksum) = (self.u64()?, self.u32()?, self.take()?, self.u64()?);
         let format = Format::try_from(format).map_err(|_| Flaw::Damaged("a block has an unknown format"))?;
         require(
-            offset.is_multiple_of(ALIGNMENT as u64) && offset < 1 << 60 && len as usize <= MOST_BYTES,
+            offset.is_multiple_of(ALIGNMENT as u64) && offset < 1 << 60 && len as usize <= MAX_BYTES,
             "a block is out of range",
         )?;
         Ok((len > 0)
@@ -228,7 +228,7 @@ impl Header {
             return Err(Flaw::Newer(version));
         }
         require(
-            history_len.saturating_add(cache_len) <= (MOST_BYTES - HEADER_BYTES) as u64,
+            history_len.saturating_add(cache_len) <= (MAX_BYTES - HEADER_BYTES) as u64,
             "it claims to be over 1 GiB",
         )?;
         let history = Section { start: HEADER_BYTES, len: history_len as usize, checksum: history_sum };

@@ -4,8 +4,6 @@ mod capture;
 mod folder;
 mod format;
 
-use std::sync::Arc;
-
 use llama_cpp_2::context::LlamaContext;
 use llama_cpp_2::token::LlamaToken;
 
@@ -15,11 +13,10 @@ use capture::Capture;
 pub(crate) use folder::Folder;
 use format::{Cache, History, Identity, SavedData, SavedStream};
 
-use crate::codec::{BLOCK_TOKENS, Role};
 use crate::error::{PagerError, Result};
-use crate::hooks::{Sequence, Stream};
-use crate::residency::{Engine, Stored};
-use crate::stats::Layer;
+use crate::hooks::{Runtime, Sequence, Stream};
+use crate::layout::{BLOCK_TOKENS, Layer, Role};
+use crate::residency::Stored;
 use crate::store::checksum;
 
 /// What an app saved with a sequence.
@@ -62,13 +59,13 @@ pub struct SaveReport {
 /// ```
 #[derive(Clone, Copy)]
 pub struct Conversations<'pager> {
-    engine: &'pager Arc<Engine>,
+    runtime: &'pager Runtime,
     folder: &'pager Folder,
 }
 
 impl<'pager> Conversations<'pager> {
-    pub(crate) fn new(engine: &'pager Arc<Engine>, folder: &'pager Folder) -> Self {
-        Self { engine, folder }
+    pub(crate) fn new(runtime: &'pager Runtime, folder: &'pager Folder) -> Self {
+        Self { runtime, folder }
     }
 
     /// Saves a sequence, writing only the KV blocks that flash does not hold yet. When it returns,
@@ -86,16 +83,17 @@ impl<'pager> Conversations<'pager> {
         tokens: &[LlamaToken],
         metadata: &[u8],
     ) -> Result<SaveReport> {
+        self.runtime.check_usable()?;
         self.folder.path_of(name)?;
-        let sequence = Sequence::of(context, sequence)?;
+        let sequence = Sequence::of(self.runtime, context, sequence)?;
         let streams = sequence.streams()?;
         let identity = identify(&sequence, &streams)?;
         let mut index = self.folder.lock();
-        let written_before = self.engine.stats().bytes_written;
+        let written_before = self.runtime.engine.stats().bytes_written;
 
         let earlier = index.slots_of(name).map(|slot| (slot.address.checksum, slot.clone())).collect();
         let mut capture = Capture {
-            engine: self.engine,
+            engine: &self.runtime.engine,
             store: &self.folder.store,
             earlier,
             slots: Default::default(),
@@ -110,8 +108,10 @@ impl<'pager> Conversations<'pager> {
         let Capture { earlier, slots, written_bytes, .. } = capture;
         drop(earlier);
         let history = History { tokens: tokens.iter().map(|token| token.0).collect(), metadata: metadata.to_vec() };
-        self.engine.note_written(written_bytes + self.folder.commit(&mut index, name, &history, &cache, slots)?);
-        Ok(SaveReport { written_bytes: self.engine.stats().bytes_written - written_before })
+        self.runtime
+            .engine
+            .note_written(written_bytes + self.folder.commit(&mut index, name, &history, &cache, slots)?);
+        Ok(SaveReport { written_bytes: self.runtime.engine.stats().bytes_written - written_before })
     }
 
     /// Replaces a sequence with a saved one. Its KV counts as evicted, so this reads none of it, and
@@ -126,9 +126,10 @@ impl<'pager> Conversations<'pager> {
     /// settings, or it does not fit. The sequence is left as it was, and [`Conversations::history`]
     /// may still work.
     pub fn resume(&self, context: &mut LlamaContext<'_>, sequence: i32, name: &str) -> Result<Conversation> {
+        self.runtime.check_usable()?;
         let mut index = self.folder.lock();
         let (conversation, cache) = (self.history(name)?, self.folder.cache(name)?);
-        let mut sequence = Sequence::of(context, sequence)?;
+        let mut sequence = Sequence::of(self.runtime, context, sequence)?;
         let mut streams = sequence.streams()?;
         check_match(name, &cache, identify(&sequence, &streams)?, &streams)?;
         let slots = self.folder.claim(&mut index, name, &cache)?;
@@ -137,17 +138,17 @@ impl<'pager> Conversations<'pager> {
         for (saved, stream) in cache.streams.iter().zip(&mut streams) {
             for (block, place) in saved.blocks.iter().zip(place_cells(saved, stream)?) {
                 for ((buffer, tensor), data) in stream.tensors.iter().zip(&block.data) {
-                    let unit = stream.unit(tensor, place);
-                    emptied.push(buffer.region.units(unit..unit + 1));
+                    let unit = stream.unit(buffer, tensor, place);
+                    emptied.push(unit.alone());
                     let stored =
                         data.map(|SavedData { address, degraded }| Stored { slot: slots[&address].clone(), degraded });
-                    mapped.extend(stored.map(|stored| ((buffer.region.id, unit), stored)));
+                    mapped.extend(stored.map(|stored| (unit, stored)));
                 }
             }
         }
         sequence.clear();
-        self.engine.clear(&emptied);
-        self.engine.map_blocks(mapped);
+        self.runtime.engine.clear(&emptied);
+        self.runtime.engine.map_blocks(mapped);
         sequence.fill(&cache.recurrent_state, &streams).inspect_err(|_| sequence.clear())?;
         Ok(conversation)
     }
@@ -158,6 +159,7 @@ impl<'pager> Conversations<'pager> {
     ///
     /// If there is no such conversation, or that part of it is damaged.
     pub fn history(&self, name: &str) -> Result<Conversation> {
+        self.runtime.check_usable()?;
         let History { tokens, metadata } = self.folder.history(name)?;
         Ok(Conversation { tokens: tokens.into_iter().map(LlamaToken).collect(), metadata })
     }
@@ -168,6 +170,7 @@ impl<'pager> Conversations<'pager> {
     ///
     /// If the folder cannot be read.
     pub fn list(&self) -> Result<Vec<String>> {
+        self.runtime.check_usable()?;
         self.folder.list()
     }
 
@@ -177,6 +180,7 @@ impl<'pager> Conversations<'pager> {
     ///
     /// If there is no such conversation, or the folder cannot be written.
     pub fn delete(&self, name: &str) -> Result<()> {
+        self.runtime.check_usable()?;
         self.folder.delete(&mut self.folder.lock(), name)
     }
 }

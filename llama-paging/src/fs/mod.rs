@@ -3,7 +3,7 @@
 //! [`Os`] is the real thing. Wrap it, and hand the wrapper to
 //! [`PagerConfig::with_file_system`](crate::PagerConfig::with_file_system), to count, delay or fail any operation.
 
-mod os;
+mod real;
 mod transfer;
 
 use std::ffi::OsString;
@@ -12,11 +12,10 @@ use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-pub use os::Os;
+pub use real::Os;
 pub(crate) use transfer::{read_all, read_unaligned, write_all};
 
-/// Every offset, address and length in a read or write is a multiple of this, as direct I/O needs.
-pub const ALIGNMENT: usize = 4096;
+pub use crate::os::files::ALIGNMENT;
 
 /// Opens and names files. Whatever it creates is private to its owner.
 pub trait FileSystem: Send + Sync {

@@ -65,7 +65,7 @@ pub(crate) fn read_unaligned(file: &dyn File, out: &mut [u8], offset: u64) -> io
 mod tests {
     use super::*;
     use crate::fs::{FileSystem, Os};
-    use crate::memory::Buffer;
+    use crate::os::Buffer;
 
     #[test]
     fn any_range_reads_right_up_to_a_ragged_end_of_file() {

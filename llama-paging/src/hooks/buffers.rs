@@ -1,18 +1,19 @@
 //! The ggml buffers that are paged, and which units lie behind an address in one.
 
-use std::ffi::CStr;
 use std::ops::Range;
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::Arc;
 
 use llama_cpp_sys_2::{self as ggml, ggml_backend_buffer_t, ggml_backend_buffer_type_t};
 use llama_paging_sys as sys;
 
+use super::Runtime;
 use super::identity::Samples;
 use super::kv::KvTensor;
 use super::tensor::Tensor;
 use crate::error::{PagerError, Result};
-use crate::memory::{self, Contents, HostMemory, Memory, Provider, Span};
-use crate::residency::{Engine, Region, Units};
+use crate::layout::Units;
+use crate::memory::{BufferRequest, Memory, Provider, name_of};
+use crate::restore::PagedRegion;
 use crate::stats::Unpaged;
 
 pub(crate) struct PagedBuffer {
@@ -21,33 +22,41 @@ pub(crate) struct PagedBuffer {
     base: usize,
     /// The address of its model or KV cache.
     pub owner: usize,
-    pub region: Arc<Region>,
+    pub region: Arc<PagedRegion>,
+    pub contents: Contents,
+}
+
+#[derive(Default)]
+pub(crate) struct Contents {
     /// Sorted by offset. Empty for weights.
     pub kv: Vec<KvTensor>,
     /// Of weights, if the pager keeps conversations.
-    pub(super) samples: Samples,
-}
-
-static BUFFERS: RwLock<Vec<Arc<PagedBuffer>>> = RwLock::new(Vec::new());
-
-pub(super) fn all() -> Vec<Arc<PagedBuffer>> {
-    BUFFERS.read().unwrap_or_else(PoisonError::into_inner).clone()
-}
-
-pub(super) fn find(buffer: ggml_backend_buffer_t) -> Option<Arc<PagedBuffer>> {
-    BUFFERS.read().unwrap_or_else(PoisonError::into_inner).iter().find(|paged| paged.is(buffer)).cloned()
-}
-
-pub(super) fn unregister(buffer: ggml_backend_buffer_t) {
-    if let Some(paged) = find(buffer) {
-        BUFFERS.write().unwrap_or_else(PoisonError::into_inner).retain(|paged| !paged.is(buffer));
-        Engine::global().remove_region(paged.region.id);
-    }
+    pub samples: Samples,
+    /// For each embedding table, the most memory that one row takes, and that all of them do.
+    pub lookups: Vec<(u64, u64)>,
 }
 
 impl PagedBuffer {
-    pub fn is(&self, buffer: ggml_backend_buffer_t) -> bool {
-        self.address == buffer.addr()
+    pub(super) fn address(&self) -> usize {
+        self.address
+    }
+
+    /// The most memory that looking up this many tokens in one table takes.
+    pub(super) fn lookup_bytes(&self, tokens: u64) -> u64 {
+        self.contents.lookups.iter().map(|&(row, all)| all.min(tokens * row)).max().unwrap_or(0)
+    }
+
+    /// A bound on the compute buffer of a shift. Quantised keys are turned into floats, rotated and turned back, a layer
+    /// at a time, and each cell's shift is an input.
+    pub(super) fn shift_scratch(&self) -> u64 {
+        let of_tensor = |kv: &KvTensor| {
+            let block = self.region.parts[kv.first_unit].kv()?;
+            // SAFETY: the type is a valid tensor's.
+            let float_copies =
+                if unsafe { ggml::ggml_is_quantized(kv.element) } { 3 * block.shape.channels } else { 0 };
+            Some((kv.streams * kv.period / kv.cell_bytes * (1 + float_copies) * size_of::<f32>()) as u64)
+        };
+        self.contents.kv.iter().filter_map(of_tensor).max().unwrap_or(0)
     }
 
     pub(super) fn offset_of(&self, tensor: Tensor) -> usize {
@@ -55,17 +64,17 @@ impl PagedBuffer {
     }
 
     pub fn kv_tensor_at(&self, offset: usize) -> Option<&KvTensor> {
-        self.kv[..self.kv.partition_point(|tensor| tensor.offset <= offset)].last()
+        self.contents.kv[..self.contents.kv.partition_point(|tensor| tensor.offset <= offset)].last()
     }
 
     /// The units that hold any of these bytes of one tensor.
-    pub fn units_in(&self, bytes: Range<usize>) -> Vec<Units> {
+    pub fn units_in(&self, bytes: Range<usize>) -> impl Iterator<Item = Units> + use<> {
         let len = bytes.len();
         self.units_reached(bytes, |_| len)
     }
 
     /// The units that a view touches.
-    pub(super) fn units_of(&self, view: Tensor) -> Vec<Units> {
+    pub(super) fn units_of(&self, view: Tensor) -> impl Iterator<Item = Units> + use<> {
         let start = self.offset_of(view);
         self.units_reached(start..start + view.bytes(), |period| {
             let keeps_step = (0..4).all(|index| view.nb[index] < period || view.nb[index].is_multiple_of(period));
@@ -74,41 +83,34 @@ impl PagedBuffer {
     }
 
     /// `reach` tells how far the bytes go within one run of a KV tensor's cells, given the run's length.
-    fn units_reached(&self, bytes: Range<usize>, reach: impl Fn(usize) -> usize) -> Vec<Units> {
-        let ranges = match self.kv_tensor_at(bytes.start) {
-            _ if bytes.is_empty() => Vec::new(),
+    fn units_reached(&self, bytes: Range<usize>, reach: impl Fn(usize) -> usize) -> std::iter::Take<UnitRuns> {
+        let (first, stride, count) = match self.kv_tensor_at(bytes.start) {
+            _ if bytes.is_empty() => (0..0, 0, 0),
             Some(tensor) => tensor.units(&bytes, reach(tensor.period)),
             None => {
                 let parts = &self.region.parts;
                 let first = parts.partition_point(|part| part.extent.offset + part.extent.len <= bytes.start);
-                std::iter::once(first..parts.partition_point(|part| part.extent.offset < bytes.end)).collect()
+                (first..parts.partition_point(|part| part.extent.offset < bytes.end), 0, 1)
             }
         };
-        ranges.into_iter().filter(|range| !range.is_empty()).map(|range| self.region.units(range)).collect()
+        let count = if first.is_empty() { 0 } else { count };
+        UnitRuns { next: self.region.units(first), stride }.take(count)
     }
 }
 
-/// The buffer types that can be paged.
-pub(super) enum Target {
-    Cpu,
-    /// The CPU back end's, with rows interleaved for its fastest kernels.
-    Repacked,
-    Device(Arc<dyn Provider>),
+/// The same units of one stream after another.
+struct UnitRuns {
+    next: Units,
+    stride: usize,
 }
 
-impl Target {
-    pub fn of(buffer_type: ggml_backend_buffer_type_t) -> Option<Self> {
-        match name_of(buffer_type).as_str() {
-            "CPU" => Some(Self::Cpu),
-            "CPU_REPACK" => Some(Self::Repacked),
-            _ => memory::providers().into_iter().find(|provider| provider.owns(buffer_type)).map(Self::Device),
-        }
+impl Iterator for UnitRuns {
+    type Item = Units;
+
+    fn next(&mut self) -> Option<Units> {
+        let following = self.next.range.start + self.stride..self.next.range.end + self.stride;
+        Some(Units { region: self.next.region, range: std::mem::replace(&mut self.next.range, following) })
     }
-}
-
-fn name_of(buffer_type: ggml_backend_buffer_type_t) -> String {
-    // SAFETY: buffer types and their names last as long as the process.
-    unsafe { CStr::from_ptr(ggml::ggml_backend_buft_name(buffer_type)) }.to_string_lossy().into_owned()
 }
 
 pub(super) fn describe_unpaged(
@@ -120,6 +122,7 @@ pub(super) fn describe_unpaged(
         sys::LLAMA_PAGING_UNPAGED_MLOCK => "the model was loaded with mlock, which keeps its weights in RAM".into(),
         sys::LLAMA_PAGING_UNPAGED_CHECK_TENSORS => "the model was loaded with check_tensors, which reads it all".into(),
         sys::LLAMA_PAGING_UNPAGED_NO_FILE => "the model has no file to restore its weights from".into(),
+        sys::LLAMA_PAGING_UNPAGED_NOT_REOPENED => "the model came from a stream that cannot be read again".into(),
         sys::LLAMA_PAGING_UNPAGED_RECURRENT => "recurrent state changes with every token".into(),
         _ => format!("it is in {} memory, which another back end manages", name_of(buffer_type)),
     };
@@ -133,30 +136,10 @@ pub(super) struct NewBuffer {
 }
 
 impl NewBuffer {
-    pub fn new(
-        target: &Target,
-        buffer_type: ggml_backend_buffer_type_t,
-        spans: &[Span],
-        contents: Contents,
-        trap: bool,
-    ) -> Result<Self> {
-        if let Target::Device(provider) = target {
-            return provider.allocate(spans).map(|(raw, memory)| Self { raw, memory });
-        }
-        let len = spans.last().map_or(0, |span| span.range.end);
-        let memory = HostMemory::new(len, contents, trap)?;
-        // SAFETY: a buffer of stock's lends its functions, which take their context for the memory's
-        // address. The one that would free it is taken out.
-        let raw = unsafe {
-            let stock = ggml::ggml_backend_buft_alloc_buffer(buffer_type, 64);
-            let Some(functions) = stock.cast::<sys::ggml_backend_buffer>().as_ref().map(|stock| stock.iface) else {
-                return Err(PagerError::out_of_memory(64));
-            };
-            ggml::ggml_backend_buffer_free(stock);
-            let functions = sys::ggml_backend_buffer_i { free_buffer: None, ..functions };
-            sys::ggml_backend_buffer_init(buffer_type, functions, memory.base().cast(), len)
-        };
-        Ok(Self { raw, memory: Arc::new(memory) })
+    pub fn new(runtime: &Runtime, provider: &dyn Provider, request: &BufferRequest<'_>) -> Result<Self> {
+        runtime.check_usable()?;
+        provider.staging().into_iter().for_each(|staging| runtime.engine.add_staging(staging));
+        provider.allocate(request).map(|(raw, memory)| Self { raw, memory })
     }
 
     fn base(&self) -> *mut std::ffi::c_void {
@@ -176,21 +159,13 @@ impl NewBuffer {
 
     pub fn register(
         mut self,
+        runtime: &Runtime,
         owner: usize,
-        region: Region,
-        kv: Vec<KvTensor>,
-        samples: Samples,
+        region: PagedRegion,
+        contents: Contents,
     ) -> ggml_backend_buffer_t {
-        let paged = PagedBuffer {
-            address: self.raw.addr(),
-            base: self.base().addr(),
-            owner,
-            region: Arc::new(region),
-            kv,
-            samples,
-        };
-        Engine::global().add_region(paged.region.clone());
-        BUFFERS.write().unwrap_or_else(PoisonError::into_inner).push(Arc::new(paged));
+        let (address, base) = (self.raw.addr(), self.base().addr());
+        runtime.add_buffer(PagedBuffer { address, base, owner, region: Arc::new(region), contents });
         std::mem::take(&mut self.raw)
     }
 }

@@ -4,13 +4,12 @@
 //! of each tensor are enough. The result is stored with conversations: it must never change.
 
 use std::collections::BTreeMap;
-use std::thread;
 
-use super::buffers;
+use super::runtime::Registry;
 use super::tensor::Tensor;
-use crate::error::{PagerError, Result};
-use crate::fs::ALIGNMENT;
-use crate::memory::Buffer;
+use crate::error::Result;
+use crate::os::threads::map_in_parallel;
+use crate::os::{ALIGNMENT, Buffer};
 use crate::restore::ModelFile;
 use crate::store::checksum;
 
@@ -18,7 +17,7 @@ const SAMPLE_BYTES: usize = 256;
 const READERS: usize = 8;
 
 /// For each tensor's name, a hash of its type, its shape and bytes from its middle.
-pub(super) type Samples = BTreeMap<String, u64>;
+pub(crate) type Samples = BTreeMap<String, u64>;
 
 pub(super) fn sample<'a>(weights: impl Iterator<Item = (Tensor, &'a ModelFile, u64)>) -> Result<Samples> {
     let describe = |(tensor, file, offset): (Tensor, _, u64)| {
@@ -28,28 +27,20 @@ pub(super) fn sample<'a>(weights: impl Iterator<Item = (Tensor, &'a ModelFile, u
         (tensor.name().into_owned(), header, file, offset + (tensor.bytes() - len) as u64 / 2, len)
     };
     let wanted: Vec<(_, _, &ModelFile, _, _)> = weights.map(describe).collect();
-    let read = |share: &[(String, Vec<u8>, &ModelFile, u64, usize)]| -> Result<Samples> {
+    let read = |share: &&[(String, Vec<u8>, &ModelFile, u64, usize)]| -> Result<Samples> {
         let mut pages = Buffer::new(2 * ALIGNMENT)?;
         let hashes = share.iter().map(|(name, header, file, offset, len)| {
             Ok((name.clone(), checksum(&[header, file.read_padded(&mut pages, *offset, *len)?].concat())))
         });
         hashes.collect()
     };
-    thread::scope(|scope| {
-        let shares = wanted.chunks(wanted.len().div_ceil(READERS).max(1));
-        let readers: Vec<_> = shares.map(|share| scope.spawn(move || read(share))).collect();
-        readers.into_iter().try_fold(Samples::new(), |mut all, reader| {
-            all.extend(reader.join().map_err(|_| PagerError::Internal("a reader panicked".into()))??);
-            Ok(all)
-        })
-    })
+    let shares: Vec<_> = wanted.chunks(wanted.len().div_ceil(READERS).max(1)).collect();
+    Ok(map_in_parallel(&shares, read)?.into_iter().flatten().collect())
 }
 
 /// `None` if the model's weights were not sampled.
-pub(super) fn of_model(model: usize) -> Option<u64> {
-    let buffers = buffers::all();
-    let samples: BTreeMap<_, _> =
-        buffers.iter().filter(|buffer| buffer.owner == model).flat_map(|buffer| &buffer.samples).collect();
+pub(super) fn of_model(registry: &Registry, model: usize) -> Option<u64> {
+    let samples: BTreeMap<_, _> = registry.buffers_of(model).flat_map(|buffer| &buffer.contents.samples).collect();
     let bytes: Vec<u8> =
         samples.iter().flat_map(|(name, hash)| name.bytes().chain([0]).chain(hash.to_le_bytes())).collect();
     (!samples.is_empty()).then(|| checksum(&bytes))

@@ -3,15 +3,17 @@
 use std::ops::Range;
 
 use llama_cpp_sys_2::{self as ggml, ggml_backend_buffer_t, ggml_backend_buffer_type_t};
-use llama_paging_sys::llama_paging_kv;
+use llama_paging_sys::{llama_paging_block_use, llama_paging_kv};
 
-use super::buffers::{NewBuffer, Target};
+use super::Runtime;
+use super::buffers::{self, NewBuffer};
 use super::tensor::Tensor;
-use crate::codec::{BLOCK_TOKENS, BlockShape, Role};
 use crate::error::Result;
-use crate::memory::{Contents, Extent, FRAME, Span, SpanKind};
-use crate::residency::{Engine, Kind, KvBlock, Part, Region};
-use crate::stats::Layer;
+use crate::layout::{
+    BLOCK_TOKENS, BlockShape, Extent, FRAME, Kind, KvBlock, Layer, Part, Region, Role, Span, SpanKind, UnitId,
+};
+use crate::memory::{self, BufferRequest, Contents};
+use crate::restore::PagedRegion;
 
 /// One layer's keys or values. Each stream is `strips` runs of all its cells, one run after another:
 /// a single run of whole rows, or if it is transposed a run for each channel.
@@ -47,16 +49,17 @@ impl KvTensor {
         within / self.stream_bytes() * self.blocks_per_stream() + within % self.period / self.block_len()
     }
 
-    /// The units under `bytes`, of which only the first `reach` in each run are touched.
-    pub fn units(&self, bytes: &Range<usize>, reach: usize) -> Vec<Range<usize>> {
+    /// The units under `bytes`, of which only the first `reach` in each run are touched: those of the first stream,
+    /// the distance to those of the next, and the number of streams.
+    pub fn units(&self, bytes: &Range<usize>, reach: usize) -> (Range<usize>, usize, usize) {
         let (start, last) = (bytes.start - self.offset, bytes.end - 1 - self.offset);
         let blocks = match start % self.period {
             at if at + reach <= self.period => at / self.block_len()..(at + reach).div_ceil(self.block_len()),
             _ => 0..self.blocks_per_stream(),
         };
-        let firsts = (start / self.stream_bytes()..=last / self.stream_bytes())
-            .map(|stream| self.first_unit + stream * self.blocks_per_stream());
-        firsts.map(|first| first + blocks.start..first + blocks.end).collect()
+        let streams = start / self.stream_bytes()..last / self.stream_bytes() + 1;
+        let first = self.first_unit + streams.start * self.blocks_per_stream();
+        (first + blocks.start..first + blocks.end, self.blocks_per_stream(), streams.len())
     }
 
     fn extent(&self, position: usize) -> Extent {
@@ -78,14 +81,17 @@ impl KvTensor {
 /// # Safety
 /// The tensors are valid, and not yet allocated.
 pub(super) unsafe fn allocate(
+    runtime: &Runtime,
     cache: usize,
     buffer_type: ggml_backend_buffer_type_t,
     described: &[llama_paging_kv],
 ) -> Result<ggml_backend_buffer_t> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the tensors are valid, and outlive this call.
     let tensors: Vec<_> = described.iter().map(|kv| unsafe { Tensor::new(kv.tensor) }).collect();
     let in_blocks = tensors.iter().all(|tensor| tensor.bytes() > 0 && tensor.dimension(1).is_multiple_of(BLOCK_TOKENS));
-    let (Some(target), Some(settings), true) = (Target::of(buffer_type), Engine::global().settings(), in_blocks) else {
+    let (Some(provider), Some(settings), true) =
+        (memory::provider_of(buffer_type), runtime.engine.settings(), in_blocks)
+    else {
         return Ok(std::ptr::null_mut());
     };
 
@@ -107,7 +113,8 @@ pub(super) unsafe fn allocate(
         layout.push(placed);
     }
     let spans: Vec<_> = layout.iter().map(KvTensor::span).collect();
-    let buffer = NewBuffer::new(&target, buffer_type, &spans, Contents::Kv, settings.config.trap)?;
+    let request = BufferRequest { buffer_type, spans: &spans, contents: Contents::Kv, trap: settings.config.trap };
+    let buffer = NewBuffer::new(runtime, &*provider, &request)?;
 
     let mut parts = Vec::new();
     for ((&tensor, kv), placed) in tensors.iter().zip(described).zip(&layout) {
@@ -127,8 +134,21 @@ pub(super) unsafe fn allocate(
     let layers = parts.chunk_by(|a, b| a.layer == b.layer);
     let steps: Vec<_> =
         layers.scan(0, |start, layer| Some(std::mem::replace(start, *start + layer.len())..*start)).collect();
-    let region = Region::new(buffer.memory.clone(), parts, Vec::new(), &steps);
-    Ok(buffer.register(cache, region, layout, Default::default()))
+    let region = PagedRegion::new(Region::new(parts, Vec::new()), buffer.memory.clone(), Vec::new(), &steps);
+    Ok(buffer.register(runtime, cache, region, buffers::Contents { kv: layout, ..Default::default() }))
+}
+
+/// Passes on the numbers of cells that are in use in some blocks, which are the same in each of a cache's tensors.
+pub(super) fn note_cells(runtime: &Runtime, cache: usize, blocks: &[llama_paging_block_use]) {
+    let registry = runtime.registry();
+    let tensors = registry
+        .buffers_of(cache)
+        .flat_map(|buffer| buffer.contents.kv.iter().map(|kv| (buffer.region.id, kv.first_unit)));
+    let tensors: Vec<_> = tensors.collect();
+    drop(registry);
+    runtime.engine.set_cells(tensors.into_iter().flat_map(|(region, first)| {
+        blocks.iter().map(move |block| (UnitId { region, index: first + block.block as usize }, block.used))
+    }));
 }
 
 #[cfg(test)]
@@ -146,14 +166,17 @@ mod tests {
             cell_bytes: 64,
             element: 1,
         };
+        let runs = |(first, stride, count): (Range<usize>, usize, usize)| -> Vec<_> {
+            (0..count).map(|stream| first.start + stream * stride..first.end + stream * stride).collect()
+        };
         let two_streams = 4096 + rows.period..4096 + 2 * rows.period + 512 * 64;
-        assert_eq!(rows.units(&two_streams, 512 * 64), [14..16, 18..20]);
-        assert_eq!(rows.units(&two_streams, two_streams.len()), [14..18, 18..22]);
+        assert_eq!(runs(rows.units(&two_streams, 512 * 64)), [14..16, 18..20]);
+        assert_eq!(runs(rows.units(&two_streams, two_streams.len())), [14..18, 18..22]);
 
         let transposed = KvTensor { strips: 32, period: 1024 * 2, cell_bytes: 2, ..rows };
         let channel_5_of_stream_1 = 4096 + (32 + 5) * transposed.period;
         let cells_300_to_600 = channel_5_of_stream_1 + 600..channel_5_of_stream_1 + 1200;
-        assert_eq!(transposed.units(&cells_300_to_600, 600), vec![15..17]);
+        assert_eq!(runs(transposed.units(&cells_300_to_600, 600)), vec![15..17]);
         assert_eq!(transposed.position_of(cells_300_to_600.start), 5);
     }
 }

@@ -10,11 +10,9 @@ use llama_cpp_sys_2::{self as ggml, ggml_tensor, llama_context};
 use llama_paging_sys as sys;
 
 use super::tensor::Tensor;
-use super::{KvTensor, PagedBuffer, buffers, identity};
-use crate::codec::Role;
+use super::{KvTensor, PagedBuffer, Runtime, identity};
 use crate::error::{PagerError, Result, catch_panic};
-use crate::memory::merged;
-use crate::residency::{Engine, Part};
+use crate::layout::{Part, Role, UnitId, merged};
 
 /// The next thing in a sequence's state.
 enum Field {
@@ -52,7 +50,7 @@ unsafe fn walk(
 
     let mut visitor = Visitor(visit, None);
     let io = sys::llama_paging_state_io { user: (&raw mut visitor).cast(), bytes: Some(bytes), tensor: Some(tensor) };
-    // SAFETY: the caller's promise.
+    // SAFETY: the context is valid and not in use elsewhere, and `visitor` outlives the walk.
     let finished = unsafe { how(context, sequence, &io) };
     visitor.1.map_or(Ok(finished), Err)
 }
@@ -61,34 +59,36 @@ unsafe fn walk(
 ///
 /// # Safety
 /// As for [`walk`].
-pub(super) unsafe fn restore(context: *mut llama_context, sequence: i32) -> Result<()> {
-    let paged = buffers::all();
+pub(super) unsafe fn restore(runtime: &Runtime, context: *mut llama_context, sequence: i32) -> Result<()> {
+    if !runtime.engine.any_kv_evicted() {
+        return Ok(());
+    }
+    let paged = runtime.registry().buffers.clone();
     let mut ranges = vec![Vec::new(); paged.len()];
     let mut note = |field: Field| {
         if let Field::Tensor(tensor, bytes) = field
-            && let Some(index) = paged.iter().position(|buffer| buffer.is(tensor.root().buffer))
+            && let Some(index) = paged.iter().position(|buffer| buffer.address() == tensor.root().buffer.addr())
         {
             let start = paged[index].offset_of(tensor);
-            ranges[index].extend(
-                paged[index].units_in(start + bytes.start..start + bytes.end).into_iter().map(|units| units.range),
-            );
+            ranges[index]
+                .extend(paged[index].units_in(start + bytes.start..start + bytes.end).map(|units| units.range));
         }
         Ok(())
     };
-    if !Engine::global().restore_expected() {
-        return Ok(());
-    }
-    // SAFETY: the caller's promise. If the walk stops short, so will the work that this prepares for.
+    // SAFETY: the context is valid and not in use elsewhere. If the walk stops short, so will the work that this prepares for.
     unsafe { walk(sys::llama_paging_export, context, sequence, &mut note) }?;
     let units = paged
         .iter()
         .zip(ranges)
         .flat_map(|(buffer, ranges)| merged(ranges).into_iter().map(|range| buffer.region.units(range)));
-    Engine::global().restore(units.collect())
+    let units = units.collect();
+    drop(paged);
+    runtime.engine.restore(units)
 }
 
 /// A sequence of a context whose KV is all paged, with no shift or copy pending.
 pub(crate) struct Sequence<'a> {
+    runtime: &'a Runtime,
     context: *mut llama_context,
     id: i32,
     layout: sys::llama_paging_layout,
@@ -106,8 +106,8 @@ pub(crate) struct Stream {
 
 impl Stream {
     /// The unit that holds one block of a tensor.
-    pub fn unit(&self, tensor: &KvTensor, block: usize) -> usize {
-        tensor.first_unit + self.index * tensor.blocks_per_stream() + block
+    pub fn unit(&self, buffer: &PagedBuffer, tensor: &KvTensor, block: usize) -> UnitId {
+        UnitId { region: buffer.region.id, index: tensor.first_unit + self.index * tensor.blocks_per_stream() + block }
     }
 }
 
@@ -122,12 +122,17 @@ fn succeed(call: impl FnOnce() -> bool) -> Result<()> {
 }
 
 impl<'a> Sequence<'a> {
-    pub fn of(context: &'a mut LlamaContext<'_>, id: i32) -> Result<Self> {
+    pub fn of(runtime: &'a Runtime, context: &'a mut LlamaContext<'_>, id: i32) -> Result<Self> {
         // llama-cpp-2 keeps its pointer private, so the patched `llama_n_ctx` notes the one that it is given.
-        let _ = context.n_ctx();
-        // SAFETY: the call above noted the context, which is borrowed for as long as this value lives.
+        // SAFETY: the only context noted between the two takes is this one, which is borrowed for as long as this
+        // value lives.
         unsafe {
-            let context = sys::llama_paging_last_context();
+            sys::llama_paging_take_last_context();
+            let _ = context.n_ctx();
+            let context = sys::llama_paging_take_last_context();
+            if context.is_null() {
+                return Err(PagerError::Internal("this llama-cpp-2 does not pass its context to llama_n_ctx".into()));
+            }
             let count = ggml::llama_n_seq_max(context);
             if !u32::try_from(id).is_ok_and(|id| id < count) {
                 return Err(PagerError::Unsupported(format!(
@@ -140,7 +145,7 @@ impl<'a> Sequence<'a> {
                 let why = "the context was made before the pager, or its KV cache is of a kind or on a back end that is not paged";
                 return Err(PagerError::Unsupported(why.into()));
             }
-            Ok(Self { context, id, layout, exclusive: PhantomData })
+            Ok(Self { runtime, context, id, layout, exclusive: PhantomData })
         }
     }
 
@@ -148,7 +153,7 @@ impl<'a> Sequence<'a> {
         // SAFETY: the context is borrowed.
         let model = unsafe { ggml::llama_get_model(self.context) };
         let why = "the model's weights are not paged, or were loaded before the pager";
-        identity::of_model(model.addr()).ok_or_else(|| PagerError::Unsupported(why.into()))
+        identity::of_model(&self.runtime.registry(), model.addr()).ok_or_else(|| PagerError::Unsupported(why.into()))
     }
 
     pub fn settings(&self) -> &[f32] {
@@ -156,11 +161,11 @@ impl<'a> Sequence<'a> {
     }
 
     pub fn streams(&self) -> Result<Vec<Stream>> {
-        let buffers = buffers::all();
+        let registry = self.runtime.registry();
         let describe = |(number, stream): (usize, &sys::llama_paging_stream)| {
-            let of_cache = buffers.iter().filter(|buffer| buffer.owner == stream.cache.addr());
+            let of_cache = registry.buffers_of(stream.cache.addr());
             let mut tensors: Vec<_> =
-                of_cache.flat_map(|buffer| buffer.kv.iter().map(|kv| (buffer.clone(), *kv))).collect();
+                of_cache.flat_map(|buffer| buffer.contents.kv.iter().map(|kv| (buffer.clone(), *kv))).collect();
             let order = |part: &Part| (part.layer, part.kv().is_some_and(|block| block.shape.role == Role::Value));
             tensors.sort_by_key(|(buffer, kv)| order(&buffer.region.parts[kv.first_unit]));
 
@@ -223,7 +228,7 @@ impl<'a> Sequence<'a> {
                     sys::llama_paging_set_cells(self.context, self.id, number, stream.cells.as_ptr(), stream.head)
                 })?;
             }
-            succeed(|| sys::llama_paging_cells_changed(self.context))
+            succeed(|| sys::llama_paging_cells_changed(self.context, self.id))
         }
     }
 }

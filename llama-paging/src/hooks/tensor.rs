@@ -12,7 +12,7 @@ impl Deref for Tensor {
     type Target = ggml::ggml_tensor;
 
     fn deref(&self) -> &Self::Target {
-        // SAFETY: `new`'s promise.
+        // SAFETY: the tensor stays valid for as long as this value is used, as `new` requires.
         unsafe { &*self.0 }
     }
 }
@@ -68,6 +68,12 @@ impl Tensor {
         size + near.map(|index| count(index).saturating_sub(1) * self.nb[index]).sum::<usize>()
     }
 
+    pub fn is_in_compute_buffer(self) -> bool {
+        // SAFETY: the buffer is valid or null.
+        let buffer = unsafe { self.root().buffer.cast::<llama_paging_sys::ggml_backend_buffer>().as_ref() };
+        buffer.is_some_and(|buffer| buffer.usage == ggml::GGML_BACKEND_BUFFER_USAGE_COMPUTE)
+    }
+
     pub fn is_on_host(self) -> bool {
         let buffer = self.root().buffer;
         // SAFETY: the buffer is valid.
@@ -85,21 +91,27 @@ impl Tensor {
         unsafe { ggml::ggml_backend_tensor_set(self.as_ptr(), data.as_ptr().cast(), offset, data.len()) };
     }
 
-    /// The values of a tensor of 32-bit or 64-bit indices, without negative ones.
-    pub fn indices(self) -> Vec<usize> {
-        let mut bytes = vec![0; self.bytes()];
-        self.read(0, &mut bytes);
-        let mut indices = Vec::new();
+    /// Visits the values of a tensor of 32-bit or 64-bit indices, but for negative ones.
+    pub fn for_each_index(self, mut visit: impl FnMut(usize)) {
+        let mut copy = Vec::new();
+        let bytes = if self.is_on_host() && self.is_in_compute_buffer() {
+            // SAFETY: the tensor is allocated in host memory that is not paged, and no graph is running on it.
+            unsafe { super::items(self.data.cast::<u8>(), self.bytes()) }
+        } else {
+            copy.resize(self.bytes(), 0);
+            self.read(0, &mut copy);
+            &copy
+        };
         for row in 0..self.dimension(1) * self.dimension(2) * self.dimension(3) {
             let (above, i1) = (row / self.dimension(1), row % self.dimension(1));
             let start =
                 i1 * self.nb[1] + above % self.dimension(2) * self.nb[2] + above / self.dimension(2) * self.nb[3];
             let values = (0..self.dimension(0)).map(|i0| &bytes[start + i0 * self.nb[0]..]);
-            indices.extend(values.filter_map(|value| match self.type_ {
+            let indices = values.filter_map(|value| match self.type_ {
                 ggml::GGML_TYPE_I64 => usize::try_from(i64::from_ne_bytes(*value.first_chunk()?)).ok(),
                 _ => usize::try_from(i32::from_ne_bytes(*value.first_chunk()?)).ok(),
-            }));
+            });
+            indices.for_each(&mut visit);
         }
-        indices
     }
 }

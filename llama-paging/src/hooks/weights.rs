@@ -4,29 +4,28 @@
 //! page as it does in its file, so direct I/O reads it straight into place.
 
 use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
 use std::ops::Range;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Arc;
 
 use llama_cpp_sys_2::{self as ggml, ggml_backend_buffer_t, ggml_backend_buffer_type_t};
 use llama_paging_sys::{self as sys, llama_paging_weight};
 
-use super::buffers::{NewBuffer, Target};
-use super::identity;
+use super::buffers::{self, NewBuffer};
 use super::tensor::Tensor;
+use super::{Runtime, identity};
 use crate::error::Result;
-use crate::fs::ALIGNMENT;
-use crate::memory::{Contents, Extent, FRAME, Fill, Span, SpanKind};
-use crate::residency::{Engine, Kind, Part, Region};
-use crate::restore::{ModelFile, Repack, Run, Workspace, fill_weights};
-use crate::stats::Layer;
+use crate::fs::FileSystem;
+use crate::layout::{Extent, FRAME, Kind, Layer, Part, Region, Repack, Run, Span, SpanKind};
+use crate::memory::{self, BufferRequest, Capabilities, Contents, Fill};
+use crate::os::ALIGNMENT;
+use crate::restore::{ModelFile, PagedRegion, Workspace, fill_weights};
 
 /// What ggml's kernels need.
 const TENSOR_ALIGNMENT: usize = 32;
 /// A unit of an embedding table. Flash takes as long to read less.
 const LOOKUP_UNIT: usize = 16 << 10;
-/// The units that one batch's rows can touch.
+/// The units that the rows of a batch of the usual size can touch. A context with larger ones asks for more.
 const LOOKUP_STEP: usize = 1024;
 /// Every repacking interleaves a number of rows that divides this.
 const REPACK_ROWS: usize = 16;
@@ -41,7 +40,8 @@ enum Class {
 
 struct Weight {
     tensor: Tensor,
-    file: Arc<ModelFile>,
+    /// Its index among the files of the buffer.
+    file: usize,
     file_offset: u64,
     class: Class,
     range: Range<usize>,
@@ -51,43 +51,49 @@ struct Weight {
 /// under `None`: they stay resident, since a cut before one would part operations that the back end fuses.
 type Groups = BTreeMap<Option<(Layer, bool)>, Vec<Weight>>;
 
+/// Gives the reason if the tensors are left to stock.
+///
 /// # Safety
-/// The tensors are valid and not yet allocated, and the descriptors are open.
+/// The tensors are valid and not yet allocated, and the descriptors that are not negative are open.
 pub(super) unsafe fn allocate(
+    runtime: &Runtime,
     model: usize,
     buffer_type: ggml_backend_buffer_type_t,
     described: &[llama_paging_weight],
-) -> Result<ggml_backend_buffer_t> {
-    let (Some(target), Some(settings)) = (Target::of(buffer_type), Engine::global().settings()) else {
-        return Ok(std::ptr::null_mut());
+) -> Result<Result<ggml_backend_buffer_t, sys::llama_paging_unpaged>> {
+    let (Some(provider), Some(settings)) = (memory::provider_of(buffer_type), runtime.engine.settings()) else {
+        return Ok(Err(sys::LLAMA_PAGING_UNPAGED_BUFFER_TYPE));
     };
-    let (mut files, mut groups) = (BTreeMap::new(), Groups::new());
+    let mut descriptors: Vec<_> = described.iter().map(|weight| weight.fd).collect();
+    descriptors.sort_unstable();
+    descriptors.dedup();
+    // SAFETY: llama.cpp keeps its files open until the model is loaded.
+    let Some(files) = (unsafe { reopen(&*settings.config.file_system, &descriptors) }) else {
+        return Ok(Err(sys::LLAMA_PAGING_UNPAGED_NOT_REOPENED));
+    };
+
+    let mut groups = Groups::new();
     for weight in described {
-        // SAFETY: the caller's promise.
-        let (tensor, fd) = unsafe { (Tensor::new(weight.tensor), BorrowedFd::borrow_raw(weight.fd)) };
-        let file = match files.entry(weight.fd) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => new.insert(Arc::new(ModelFile::open(&*settings.config.file_system, fd)?)),
-        };
-        let class = class_of(tensor, weight.lookup_only, &target);
+        // SAFETY: the tensor is valid, and outlives this call.
+        let tensor = unsafe { Tensor::new(weight.tensor) };
+        let (class, file) = (
+            class_of(tensor, weight.lookup_only, provider.capabilities()),
+            descriptors.partition_point(|&fd| fd < weight.fd),
+        );
         let is_vector = tensor.ne[1..] == [1; 3];
         let group = (!is_vector).then(|| (layer_of(&tensor.name(), weight.lookup_only), class == Class::Lookup));
-        groups.entry(group).or_default().push(Weight {
-            tensor,
-            file: file.clone(),
-            file_offset: weight.offset,
-            class,
-            range: 0..0,
-        });
+        groups.entry(group).or_default().push(Weight { tensor, file, file_offset: weight.offset, class, range: 0..0 });
     }
 
-    let spans = lay_out(&mut groups, matches!(target, Target::Repacked));
-    let buffer = NewBuffer::new(&target, buffer_type, &spans, Contents::Weights, settings.config.trap)?;
+    let repacks = provider.repacks(buffer_type);
+    let spans = lay_out(&mut groups, repacks);
+    let request = BufferRequest { buffer_type, spans: &spans, contents: Contents::Weights, trap: settings.config.trap };
+    let buffer = NewBuffer::new(runtime, &*provider, &request)?;
     let (mut runs, mut parts, mut steps) = (Vec::new(), Vec::new(), Vec::new());
     for ((group, weights), span) in groups.iter().zip(&spans) {
         for weight in weights {
             buffer.place(weight.tensor, weight.range.start)?;
-            add_run(&mut runs, weight, matches!(target, Target::Repacked).then(|| repacker(buffer.raw, weight.tensor)));
+            add_run(&mut runs, weight, repacks.then(|| repacker(buffer.raw, weight.tensor)));
         }
         if let Some((layer, _)) = *group {
             cut(weights, span.range.start, &mut steps, |range, kind| {
@@ -99,7 +105,7 @@ pub(super) unsafe fn allocate(
             buffer.memory.commit(&[Extent::contiguous(span.range.start, span.range.len())], Fill::Restore)?;
             fill_weights(
                 &*buffer.memory,
-                &runs,
+                (&runs, &files),
                 span.range.clone(),
                 &mut Workspace::default(),
                 &mut drop,
@@ -107,16 +113,35 @@ pub(super) unsafe fn allocate(
             )?;
         }
     }
-    let region = Region::new(buffer.memory.clone(), parts, runs, &steps);
-    let sources = groups.values().flatten().map(|weight| (weight.tensor, &*weight.file, weight.file_offset));
+    let weights = groups.values().flatten();
+    let sources = weights.clone().map(|weight| (weight.tensor, &*files[weight.file], weight.file_offset));
     let samples = settings.config.conversation_dir.is_some().then(|| identity::sample(sources)).transpose()?;
-    Ok(buffer.register(model, region, Vec::new(), samples.unwrap_or_default()))
+    // A row may begin and end anywhere in a unit.
+    let lookup_cost = |weight: &Weight| {
+        [weight.tensor.nb[1], weight.range.len()].map(|bytes| (bytes + 2 * LOOKUP_UNIT) as u64).into()
+    };
+    let lookups = weights.filter(|weight| weight.class == Class::Lookup).map(lookup_cost).collect();
+    let contents = buffers::Contents { kv: Vec::new(), samples: samples.unwrap_or_default(), lookups };
+    let region = PagedRegion::new(Region::new(parts, runs), buffer.memory.clone(), files, &steps);
+    Ok(Ok(buffer.register(runtime, model, region, contents)))
 }
 
-fn class_of(tensor: Tensor, lookup_only: bool, target: &Target) -> Class {
-    match target {
-        // A device frees a whole span at a time.
-        Target::Device(_) => Class::Dense,
+/// `None` unless all the files can be read again.
+///
+/// # Safety
+/// The descriptors that are not negative are open.
+unsafe fn reopen(file_system: &dyn FileSystem, descriptors: &[RawFd]) -> Option<Vec<Arc<ModelFile>>> {
+    let reopen_one = |&fd: &RawFd| {
+        // SAFETY: the descriptor is not negative, and so is open.
+        let file = ModelFile::open(file_system, (fd >= 0).then(|| unsafe { BorrowedFd::borrow_raw(fd) })?);
+        file.inspect_err(|error| tracing::warn!(%error, "the model's weights are not paged")).ok().map(Arc::new)
+    };
+    descriptors.iter().map(reopen_one).collect()
+}
+
+fn class_of(tensor: Tensor, lookup_only: bool, capabilities: Capabilities) -> Class {
+    match () {
+        _ if capabilities.frees_whole_spans => Class::Dense,
         _ if lookup_only => Class::Lookup,
         _ if tensor.dimension(2) > 1 && tensor.name().contains("exps.") => Class::Experts,
         _ => Class::Dense,
@@ -134,7 +159,7 @@ fn layer_of(name: &str, lookup_only: bool) -> Layer {
 fn lay_out(groups: &mut Groups, repacked: bool) -> Vec<Span> {
     let mut end = 0usize;
     let spans = groups.iter_mut().map(|(group, weights)| {
-        weights.sort_by_key(|weight| (weight.class, Arc::as_ptr(&weight.file), weight.file_offset));
+        weights.sort_by_key(|weight| (weight.class, weight.file, weight.file_offset));
         let start = end.next_multiple_of(FRAME);
         end = start;
         for weight in weights {
@@ -157,18 +182,13 @@ fn add_run(runs: &mut Vec<Run>, weight: &Weight, repack: Option<Repack>) {
     match runs.last_mut() {
         Some(run)
             if repack.is_none()
-                && Arc::ptr_eq(&run.file, &weight.file)
+                && run.file == weight.file
                 && weight.range.start - run.range.end < TENSOR_ALIGNMENT
                 && run.file_offset + (weight.range.start - run.range.start) as u64 == weight.file_offset =>
         {
             run.range.end = weight.range.end;
         }
-        _ => runs.push(Run {
-            file: weight.file.clone(),
-            file_offset: weight.file_offset,
-            range: weight.range.clone(),
-            repack,
-        }),
+        _ => runs.push(Run { file: weight.file, file_offset: weight.file_offset, range: weight.range.clone(), repack }),
     }
 }
 

@@ -1,68 +1,61 @@
-//! Memory that can be given back and refilled without moving: the pager's view of a host or a device.
+//! Memory that can be given back and refilled without moving: one interface, with a folder for each kind.
+//!
+//! A kind implements [`Provider`], [`Memory`] and [`Scratch`], says what it can do in its [`Capabilities`], and is
+//! [`register`]ed. Nothing above this module asks which kind it has.
 
-mod buffer;
+#[cfg(feature = "fake-memory")]
+pub mod fake;
 mod host;
-mod pages;
-mod scratch;
 
+use std::borrow::Cow;
+use std::ffi::CStr;
 use std::ops::Range;
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::Arc;
 
-use llama_cpp_sys_2::{ggml_backend_buffer_t, ggml_backend_buffer_type_t};
+use arc_swap::ArcSwapOption;
+use llama_cpp_sys_2::{ggml_backend_buffer_t, ggml_backend_buffer_type_t, ggml_backend_buft_name};
 
-use crate::codec::{BlockShape, Format};
 use crate::error::Result;
+use crate::layout::{BlockShape, Extent, Format, Span};
 
-pub(crate) use buffer::Buffer;
-pub(crate) use host::{Contents, HostMemory, merged};
-pub(crate) use pages::trim_allocator;
-pub(crate) use scratch::HostScratch;
-
-/// The size of a huge page, which is also how much one restore job takes on.
-pub(crate) const FRAME: usize = 2 << 20;
-
-/// Bytes of a buffer: `strips` runs of `len` bytes, `stride` apart. Only a block of transposed
-/// values has more than one strip. Data for an extent is passed with its strips packed together.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Extent {
-    pub offset: usize,
-    pub len: usize,
-    pub strips: usize,
-    pub stride: usize,
+/// What a kind of memory can do.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Capabilities {
+    /// It is reported as a device's.
+    pub on_device: bool,
+    /// It comes out of the RAM that the system has for the process.
+    pub takes_system_ram: bool,
+    /// Graphs that use it run on the CPU's threads, and so compete with restore threads for cores.
+    pub computes_on_cpu: bool,
+    /// Flash can be read straight into it, with no staging.
+    pub reads_in_place: bool,
+    /// A driver copies restored bytes into it, and stalls while the process unmaps memory.
+    pub uploads: bool,
+    /// A span of tensors frees its memory only as a whole, so it is not worth cutting into experts or rows.
+    pub frees_whole_spans: bool,
+    /// One restore job stays within an aligned stretch of this size.
+    pub job_bytes: usize,
 }
 
-impl Extent {
-    pub fn contiguous(offset: usize, len: usize) -> Self {
-        Self { offset, len, strips: 1, stride: len }
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.len * self.strips
-    }
-
-    pub fn ranges(self) -> impl Iterator<Item = Range<usize>> {
-        (0..self.strips).map(move |strip| {
-            let start = self.offset + strip * self.stride;
-            start..start + self.len
-        })
-    }
+/// What a buffer holds, which decides whether bytes that are not committed may be read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Contents {
+    Weights,
+    Kv,
 }
 
-/// A part of a buffer's address space. Spans are sorted and disjoint, and start on 4 KiB boundaries.
-/// No tensor crosses a span, and no committed extent does.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Span {
-    pub range: Range<usize>,
-    pub kind: SpanKind,
+pub(crate) struct BufferRequest<'a> {
+    pub buffer_type: ggml_backend_buffer_type_t,
+    pub spans: &'a [Span],
+    pub contents: Contents,
+    /// Touching evicted memory is to be a fault, where that can be arranged.
+    pub trap: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum SpanKind {
-    /// The tensors of one layer, or one tensor outside the layers, or all the small tensors that
-    /// stay resident, or one tensor of transposed values.
-    Tensors,
-    /// One KV tensor, which starts at the span's start. Extents are whole blocks of this size.
-    Blocks { block_bytes: usize },
+impl BufferRequest<'_> {
+    pub fn len(&self) -> usize {
+        self.spans.last().map_or(0, |span| span.range.end)
+    }
 }
 
 /// Why an extent is given back.
@@ -89,17 +82,22 @@ pub(crate) enum Fill {
 /// commits and releases each extent in turn, never twice in a row, and releases only what no
 /// computation is using. Transfers come from many threads at once, for different extents, while
 /// other extents are being computed on. Each is complete when it returns.
+///
+/// One thread at a time commits or releases, and never under the engine's lock. Only [`Memory::commit_cost`] and
+/// [`Memory::slack`] are called under that lock, so they must not call a driver.
 pub(crate) trait Memory: Send + Sync {
+    fn capabilities(&self) -> Capabilities;
+
     /// What the system is charged now.
     fn resident_bytes(&self) -> u64;
 
     /// The most that committing `extents` would add to [`Memory::resident_bytes`].
     fn commit_cost(&self, extents: &[Extent]) -> u64;
 
-    /// Backs all of `extents` with memory, or none of them. Called under the pager's lock.
+    /// Backs all of `extents` with memory, or none of them.
     fn commit(&self, extents: &[Extent], fill: Fill) -> Result<()>;
 
-    /// Gives committed extents back. Called under the pager's lock.
+    /// Gives committed extents back.
     fn release(&self, extents: &[Extent], why: Release);
 
     /// Makes extents that were released as [`Release::Evicted`] count as [`Release::Emptied`].
@@ -132,51 +130,83 @@ pub(crate) trait Memory: Send + Sync {
     fn read_encoded(&self, _block: Extent, _format: Format, _shape: BlockShape) -> Result<Option<Vec<u8>>> {
         Ok(None)
     }
-
-    /// Whether this is a device's memory, for the statistics.
-    fn is_device(&self) -> bool;
 }
 
-/// A compute buffer, whose contents matter only during a decode. It takes memory again by itself.
+/// What a graph would make of a compute buffer.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct ScratchCost {
+    /// What the buffer would hold if it were released first.
+    pub alone: u64,
+    /// What the graph would add to what it holds now.
+    pub growth: u64,
+}
+
+/// A compute buffer, whose contents matter only while a graph runs. `addresses` are those of a graph's tensors.
 pub(crate) trait Scratch: Send + Sync {
     fn resident_bytes(&self) -> u64;
 
-    /// Notes that a graph is about to use these addresses.
-    fn touch(&self, _addresses: Range<usize>) {}
+    /// It is called under the engine's lock, so it must not call a driver.
+    fn cost(&self, addresses: &[Range<usize>]) -> ScratchCost;
 
-    /// Called only while the buffer's context is outside `decode` and `encode`.
+    /// Takes the memory that a graph is about to use. What the buffer held may be lost.
+    fn occupy(&self, addresses: &[Range<usize>]) -> Result<()>;
+
+    /// Called only between graphs.
     fn release(&self);
 }
 
-/// A ggml device whose memory can be paged.
+/// Memory that a device holds for transfers and for its kernels' own work.
+pub(crate) trait DeviceStaging: Send + Sync {
+    fn bytes(&self) -> u64;
+
+    /// How much restores may yet add. A budget has to leave room for it.
+    fn bytes_to_come(&self) -> u64;
+
+    /// Frees what it can. Called at any time, from any thread.
+    fn release(&self);
+}
+
+/// A kind of memory, as ggml's buffer types show it.
 pub(crate) trait Provider: Send + Sync {
     fn owns(&self, buffer_type: ggml_backend_buffer_type_t) -> bool;
 
-    /// Makes a buffer that covers `spans`, with nothing committed. The pager places tensors in it
+    fn capabilities(&self) -> Capabilities;
+
+    /// Whether the buffer type interleaves the rows of weights as they are set.
+    fn repacks(&self, _buffer_type: ggml_backend_buffer_type_t) -> bool {
+        false
+    }
+
+    /// Makes a buffer that covers the request's spans, with nothing committed. The pager places tensors in it
     /// with `ggml_backend_tensor_alloc`, on 32-byte boundaries, and answers ggml's get, set, memset,
     /// copy and clear for them through the [`Memory`].
-    fn allocate(&self, spans: &[Span]) -> Result<(ggml_backend_buffer_t, Arc<dyn Memory>)>;
+    fn allocate(&self, request: &BufferRequest<'_>) -> Result<(ggml_backend_buffer_t, Arc<dyn Memory>)>;
 
-    /// The pager's handle on one of this device's compute buffers.
+    /// The pager's handle on a compute buffer of a type that it owns.
     fn scratch(&self, buffer: ggml_backend_buffer_t) -> Option<Arc<dyn Scratch>>;
 
-    /// Bytes held for transfers and for kernels' own work space.
-    fn staging_bytes(&self) -> u64;
-
-    /// How much restores may yet add to those. A budget has to leave room for it.
-    fn staging_to_come(&self) -> u64;
-
-    /// Frees what it can of those. Called at any time, from any thread.
-    fn release_staging(&self);
+    fn staging(&self) -> Option<Arc<dyn DeviceStaging>> {
+        None
+    }
 }
 
-static PROVIDERS: RwLock<Vec<Arc<dyn Provider>>> = RwLock::new(Vec::new());
+/// The kinds besides the host's. Like ggml's list of devices, it belongs to the process. It has no lock, which a
+/// forked child could find taken.
+static PROVIDERS: ArcSwapOption<Vec<Arc<dyn Provider>>> = ArcSwapOption::const_empty();
 
-/// Makes a device's memory pageable, for the rest of the process.
+/// Makes a kind of memory pageable, for the rest of the process.
 pub(crate) fn register(provider: Arc<dyn Provider>) {
-    PROVIDERS.write().unwrap_or_else(PoisonError::into_inner).push(provider);
+    PROVIDERS
+        .rcu(|known| Some(Arc::new(known.iter().flat_map(|known| known.iter()).chain([&provider]).cloned().collect())));
 }
 
-pub(crate) fn providers() -> Vec<Arc<dyn Provider>> {
-    PROVIDERS.read().unwrap_or_else(PoisonError::into_inner).clone()
+/// `None` if the buffer type cannot be paged.
+pub(crate) fn provider_of(buffer_type: ggml_backend_buffer_type_t) -> Option<Arc<dyn Provider>> {
+    let (host, registered): (Arc<dyn Provider>, _) = (Arc::new(host::Host), PROVIDERS.load());
+    registered.iter().flat_map(|known| known.iter()).chain([&host]).find(|kind| kind.owns(buffer_type)).cloned()
+}
+
+pub(crate) fn name_of(buffer_type: ggml_backend_buffer_type_t) -> Cow<'static, str> {
+    // SAFETY: buffer types and their names last as long as the process.
+    unsafe { CStr::from_ptr(ggml_backend_buft_name(buffer_type)) }.to_string_lossy()
 }

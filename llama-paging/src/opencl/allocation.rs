@@ -9,7 +9,7 @@ use super::error::{OpenClError, Result};
 use super::gpu::Gpu;
 use super::programs::Variant;
 use super::staging::PIECE;
-use crate::memory::Extent;
+use crate::layout::Extent;
 use crate::sync::lock;
 
 /// Bytes that count towards a total until this is dropped.

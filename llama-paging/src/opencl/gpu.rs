@@ -1,7 +1,7 @@
 //! An opened device: what its buffers, transfers and graphs share.
 
 use std::path::PathBuf;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use super::Options;
@@ -11,8 +11,11 @@ use super::error::{OpenClError, Result};
 use super::lane::{Lane, Pool};
 use super::profile::Profile;
 use super::programs::Programs;
-use super::staging::Stock;
+use super::staging::{self, StagingPool};
 use super::tuning::{Tuning, shortcoming};
+use crate::layout::FRAME;
+use crate::memory::{Capabilities, DeviceStaging};
+use crate::os::Process;
 use crate::sync::lock;
 
 pub(super) struct Gpu {
@@ -23,7 +26,7 @@ pub(super) struct Gpu {
     pub programs: Programs,
     pub lanes: Pool,
     /// Host memory that transfers to plain buffers pass through.
-    pub pinned: Stock,
+    pub pinned: StagingPool,
     /// Bytes of all allocations.
     pub allocated: Arc<AtomicU64>,
     /// Bytes of work space and block tables.
@@ -33,6 +36,7 @@ pub(super) struct Gpu {
     pub profile: Profile,
     pub last_error: Mutex<Option<OpenClError>>,
     pub context: Arc<Context>,
+    owner: Process,
 }
 
 impl Gpu {
@@ -49,21 +53,45 @@ impl Gpu {
             shares_memory: facts.fine_grained_svm && !options.plain_buffers,
             programs: Programs::new(&context, facts, tuning.style, folder),
             lanes: Pool::default(),
-            pinned: Stock::new(&context)?,
+            pinned: StagingPool::new(&context)?,
             allocated: Arc::default(),
             overhead: Arc::default(),
             paged_buffers: Arc::default(),
             profile: Profile::default(),
             last_error: Mutex::default(),
             context,
+            owner: Process::current(),
         };
         check_addresses(&gpu)?;
         Ok(gpu)
     }
 
+    pub fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            on_device: true,
+            takes_system_ram: self.shares_memory || self.facts.is_cpu || self.facts.unified_memory,
+            computes_on_cpu: false,
+            reads_in_place: false,
+            uploads: !self.shares_memory,
+            frees_whole_spans: true,
+            // Its pages are not faulted in, and each of its transfers has a fixed cost.
+            job_bytes: 4 * FRAME,
+        }
+    }
+
     /// A queue that no other thread has.
     pub fn lane(&self) -> Result<Lane<'_>> {
+        if self.is_inherited() {
+            return Err(OpenClError::Unsupported(
+                "be used in a process that was forked after it was opened".to_owned(),
+            ));
+        }
         self.lanes.take(self)
+    }
+
+    /// Whether it was opened before a fork, in which the driver's threads were lost.
+    pub fn is_inherited(&self) -> bool {
+        self.owner.is_ancestor()
     }
 
     /// What an allocation of `len` bytes takes from the device.
@@ -82,6 +110,22 @@ impl Gpu {
     pub fn report(&self, error: OpenClError) {
         tracing::error!("{error}");
         *lock(&self.last_error) = Some(error);
+    }
+}
+
+impl DeviceStaging for Gpu {
+    fn bytes(&self) -> u64 {
+        self.overhead.load(Relaxed) + self.pinned.total.load(Relaxed)
+    }
+
+    fn bytes_to_come(&self) -> u64 {
+        let restores_over_a_bus = !self.shares_memory && self.paged_buffers.load(Relaxed) > 0;
+        if restores_over_a_bus { staging::MAX_BYTES.saturating_sub(self.pinned.total.load(Relaxed)) } else { 0 }
+    }
+
+    fn release(&self) {
+        self.pinned.free_idle();
+        self.lanes.free_workspaces();
     }
 }
 

@@ -7,9 +7,9 @@ use super::error::Result;
 use super::gpu::Gpu;
 use super::programs::Variant;
 use super::staging::PIECE;
-use super::tuning::LEAST_GROUP;
+use super::tuning::MIN_GROUP;
 use crate::codec::{BLOCK_TOKENS, BlockShape, Format, Role};
-use crate::memory::Extent;
+use crate::layout::Extent;
 
 /// Elements that share a step and a base.
 const GROUP: usize = 64;
@@ -81,13 +81,13 @@ fn decode_piece(gpu: &Gpu, layout: Layout, blocks: &[(u64, &[u8])]) -> Result<()
         upload[index * 8..][..8].copy_from_slice(&address.to_le_bytes());
         upload[head + index * each..][..each].copy_from_slice(encoded);
     }
-    let (workspace, mut lane) = (upload.twin(gpu)?, gpu.lane()?);
+    let (workspace, mut lane) = (upload.device_copy(gpu)?, gpu.lane()?);
     workspace.write(&lane.queue, Extent::contiguous(0, len), &upload[..len])?;
     let (first_block, each) = (workspace.address + head as u64, each as u32);
     lane.launch(
         &Variant::new("kv_decode", &[]),
         &[Argument::of(&layout), Argument::of(&workspace.address), Argument::of(&first_block), Argument::of(&each)],
-        Grid { groups: [layout.runs() / LEAST_GROUP, blocks.len(), 1], items: LEAST_GROUP },
+        Grid { groups: [layout.runs() / MIN_GROUP, blocks.len(), 1], items: MIN_GROUP },
     )?;
     lane.finish()
 }
@@ -103,13 +103,13 @@ pub(super) fn encode(
     let Some(layout) = Layout::new(format, shape, block_bytes) else { return Ok(None) };
     let len = layout.encoded_len();
     let mut download = gpu.pinned.borrow(len)?;
-    let (workspace, mut lane) = (download.twin(gpu)?, gpu.lane()?);
+    let (workspace, mut lane) = (download.device_copy(gpu)?, gpu.lane()?);
     let per_code = 1.0 / ((1 << layout.bits) - 1) as f32;
     let arguments =
         [Argument::of(&layout), Argument::of(&address), Argument::of(&workspace.address), Argument::of(&per_code)];
     let kernel = |name| Variant::new(name, &[]).in_file("kv_encode");
-    lane.launch(&kernel("kv_ranges"), &arguments, Grid::covering(layout.groups as usize, LEAST_GROUP))?;
-    lane.launch(&kernel("kv_codes"), &arguments[..3], Grid::covering(layout.runs(), LEAST_GROUP))?;
+    lane.launch(&kernel("kv_ranges"), &arguments, Grid::covering(layout.groups as usize, MIN_GROUP))?;
+    lane.launch(&kernel("kv_codes"), &arguments[..3], Grid::covering(layout.runs(), MIN_GROUP))?;
     let encoded = &mut download[..len];
     workspace.read(&lane.queue, Extent::contiguous(0, len), encoded)?;
     lane.finish()?;

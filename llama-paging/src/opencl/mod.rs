@@ -147,6 +147,9 @@ pub fn enable() -> Result<Device, OpenClError> {
 pub fn enable_with(options: &Options) -> Result<Device, OpenClError> {
     static OPEN: Mutex<Vec<(Options, Device)>> = Mutex::new(Vec::new());
     let mut open = lock(&OPEN);
+    if open.iter().any(|(_, device)| device.registration.gpu().is_inherited()) {
+        return Err(OpenClError::NoDevice("OpenCL was in use when this process was forked".to_owned()));
+    }
     if let Some((_, device)) = open.iter().find(|(known, _)| known == options) {
         return Ok(*device);
     }

@@ -12,9 +12,9 @@ use super::gpu::Gpu;
 use super::kv_codec;
 use super::lane::Lane;
 use super::slab::Slab;
-use crate::codec::{BlockShape, Format};
 use crate::error::Result as PagerResult;
-use crate::memory::{Extent, Fill, Memory, Release, Span, SpanKind};
+use crate::layout::{BlockShape, Extent, Format, Span, SpanKind};
+use crate::memory::{Capabilities, Fill, Memory, Release};
 use crate::sync::lock;
 
 /// Where a kernel finds a byte of a buffer: the first three fields of `Tensor` in `kernels/tensor.cl`.
@@ -202,7 +202,7 @@ impl Paged {
             return Ok(Place { address: allocation.address + within, ..Place::default() });
         };
 
-        let (mut state, mut table) = (lock(&self.state), Vec::with_capacity(entries.len()));
+        let (state, mut table) = (lock(&self.state), Vec::with_capacity(entries.len()));
         for index in slabs.clone() {
             let allocation = state.slabs[index].as_ref().and_then(|(slab, _)| slab.get());
             allocation.inspect(|allocation| lane.holds(allocation));
@@ -214,8 +214,10 @@ impl Paged {
         if state.uploaded[entries.clone()] != table {
             // On another queue, so as not to wait for the kernels so far. They use no entry that has changed.
             let bytes: Vec<u8> = table.iter().flat_map(|entry| entry.to_le_bytes()).collect();
+            // The engine asks for costs under its own lock, and must not wait for the driver.
+            drop(state);
             tables.write(&self.gpu.lane()?.queue, Extent::contiguous(entries.start * 8, bytes.len()), &bytes)?;
-            state.uploaded[entries.clone()].copy_from_slice(&table);
+            lock(&self.state).uploaded[entries.clone()].copy_from_slice(&table);
         }
         lane.uses(tables);
         Ok(Place { address: within, table: tables.address + entries.start as u64 * 8, block: block_bytes as u64 })
@@ -256,6 +258,10 @@ impl Paged {
 }
 
 impl Memory for Paged {
+    fn capabilities(&self) -> Capabilities {
+        self.gpu.capabilities()
+    }
+
     fn resident_bytes(&self) -> u64 {
         lock(&self.state).resident
     }
@@ -351,9 +357,5 @@ impl Memory for Paged {
     fn read_encoded(&self, block: Extent, format: Format, shape: BlockShape) -> PagerResult<Option<Vec<u8>>> {
         let Some(addresses) = self.codec_addresses([block].into_iter())? else { return Ok(None) };
         Ok(kv_codec::encode(&self.gpu, addresses[0], block.len, format, shape)?)
-    }
-
-    fn is_device(&self) -> bool {
-        true
     }
 }

@@ -3,12 +3,14 @@
 //! llama.cpp sizes its compute buffers for the largest batch, with logits for every token. So those
 //! take memory only as far as the tensors of the graph in hand reach, and can give it back.
 
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use super::allocation::Allocation;
 use super::error::{OpenClError, Result};
 use super::gpu::Gpu;
-use crate::memory::Scratch;
+use crate::error::Result as PagerResult;
+use crate::memory::{Scratch, ScratchCost};
 use crate::sync::lock;
 
 pub(super) struct Plain {
@@ -49,13 +51,16 @@ impl Plain {
         if let Some(allocation) = state.allocation.as_ref().filter(|allocation| allocation.len >= needed) {
             return Ok(allocation.clone());
         }
-        // The spare sixteenth saves growing again each time the mask does.
-        let len = (self.gpu.cost(needed + needed / 16) as usize).min(self.size).max(needed).max(1);
-        let grown = Arc::new(Allocation::new(&self.gpu, len)?);
+        let grown = Arc::new(Allocation::new(&self.gpu, self.len_for(needed))?);
         if let Some(old) = &state.allocation {
             grown.copy_from(&self.gpu.lane()?.queue, old)?;
         }
         Ok(state.allocation.insert(grown).clone())
+    }
+
+    /// The spare sixteenth saves growing again each time the mask does.
+    fn len_for(&self, needed: usize) -> usize {
+        (self.gpu.cost(needed + needed / 16) as usize).min(self.size).max(needed).max(1)
     }
 
     /// Makes the next graph that uses this buffer fail.
@@ -73,6 +78,26 @@ impl Plain {
 impl Scratch for Plain {
     fn resident_bytes(&self) -> u64 {
         lock(&self.state).allocation.as_ref().map_or(0, |allocation| allocation.cost())
+    }
+
+    /// [`Plain::expect`] has been told of the graph's tensors.
+    fn cost(&self, _: &[Range<usize>]) -> ScratchCost {
+        let state = lock(&self.state);
+        let alone = self.gpu.cost(self.len_for(state.needed));
+        match &state.allocation {
+            Some(held) if held.len >= state.needed => ScratchCost { alone: alone.min(held.cost()), growth: 0 },
+            held => ScratchCost { alone, growth: alone.saturating_sub(held.as_ref().map_or(0, |held| held.cost())) },
+        }
+    }
+
+    fn occupy(&self, _: &[Range<usize>]) -> PagerResult<()> {
+        let mut state = lock(&self.state);
+        let needed = state.needed;
+        // Growing would hold the old memory and the new at once.
+        state.allocation.take_if(|held| held.len < needed);
+        drop(state);
+        self.reach(0).inspect_err(|error| self.gpu.report(error.clone()))?;
+        Ok(())
     }
 
     fn release(&self) {

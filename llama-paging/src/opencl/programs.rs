@@ -13,20 +13,20 @@ use super::error::{OpenClError, Result};
 use super::tuning::Style;
 use crate::sync::lock;
 
-const MOST_CONSTANTS: usize = 5;
+const MAX_CONSTANTS: usize = 5;
 
 /// A kernel, with the constants that it is compiled for.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Variant {
     file: &'static str,
     pub name: &'static str,
-    constants: [Option<(&'static str, usize)>; MOST_CONSTANTS],
+    constants: [Option<(&'static str, usize)>; MAX_CONSTANTS],
 }
 
 impl Variant {
     /// The kernel `name` of the file `name`.cl.
     pub fn new(name: &'static str, constants: &[(&'static str, usize)]) -> Self {
-        debug_assert!(constants.len() <= MOST_CONSTANTS);
+        debug_assert!(constants.len() <= MAX_CONSTANTS);
         Self { file: name, name, constants: std::array::from_fn(|index| constants.get(index).copied()) }
     }
 

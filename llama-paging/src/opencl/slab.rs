@@ -1,6 +1,6 @@
 //! Device memory that is counted at once and allocated on first use.
 //!
-//! The pager commits memory under its lock, and a driver can take a millisecond to allocate. This way
+//! One thread at a time commits memory, and a driver can take a millisecond to allocate. This way
 //! that time passes in the restore thread that brings the first bytes, while the others go on.
 
 use std::sync::{Arc, Mutex, OnceLock};
@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use super::allocation::{Allocation, Charge};
 use super::error::Result;
 use super::gpu::Gpu;
-use crate::memory::Extent;
+use crate::layout::Extent;
 use crate::sync::lock;
 
 pub(super) struct Slab {

@@ -15,14 +15,14 @@ use crate::sync::lock;
 
 /// The most that one transfer should take on.
 pub(super) const PIECE: usize = 2 << 20;
-const MOST_PIECES: usize = 4;
-/// The most that the pieces and their twins take, unless one block is larger than a piece.
-pub(super) const MOST_BYTES: u64 = (2 * MOST_PIECES * PIECE) as u64;
+const MAX_STAGING_BUFFERS: usize = 4;
+/// The most that the pieces and their device copies take, unless one block is larger than a piece.
+pub(super) const MAX_BYTES: u64 = (2 * MAX_STAGING_BUFFERS * PIECE) as u64;
 
-pub(super) struct Stock {
-    shelf: Mutex<Shelf>,
+pub(super) struct StagingPool {
+    free_list: Mutex<FreeList>,
     returned: Condvar,
-    /// Bytes of all pieces and twins.
+    /// Bytes of all pieces and their device copies.
     pub total: Arc<AtomicU64>,
     queue: Arc<Queue>,
     context: Arc<Context>,
@@ -30,69 +30,70 @@ pub(super) struct Stock {
 
 struct Piece {
     pinned: Pinned,
-    twin: Option<(Charge, Arc<Allocation>)>,
+    device_copy: Option<(Charge, Arc<Allocation>)>,
     _charge: Charge,
 }
 
 #[derive(Default)]
-struct Shelf {
+struct FreeList {
     idle: Vec<Piece>,
     lent: usize,
 }
 
-impl Stock {
+impl StagingPool {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
         let (queue, context) = (Arc::new(Queue::new(context, false)?), context.clone());
-        Ok(Self { shelf: Mutex::default(), returned: Condvar::new(), total: Arc::default(), queue, context })
+        Ok(Self { free_list: Mutex::default(), returned: Condvar::new(), total: Arc::default(), queue, context })
     }
 
-    /// At least `len` bytes. A thread that has a loan must not ask for another.
-    pub fn borrow(&self, len: usize) -> Result<Loan<'_>> {
-        let shelf = self.returned.wait_while(lock(&self.shelf), |shelf| shelf.lent >= MOST_PIECES);
-        let mut shelf = shelf.unwrap_or_else(PoisonError::into_inner);
-        shelf.lent += 1;
-        let mut loan = Loan { memory: shelf.idle.pop(), stock: self };
-        drop(shelf);
-        if loan.len() < len.max(1) {
+    /// At least `len` bytes. A thread that has a buffer must not ask for another.
+    pub fn borrow(&self, len: usize) -> Result<StagingBuffer<'_>> {
+        let free_list =
+            self.returned.wait_while(lock(&self.free_list), |free_list| free_list.lent >= MAX_STAGING_BUFFERS);
+        let mut free_list = free_list.unwrap_or_else(PoisonError::into_inner);
+        free_list.lent += 1;
+        let mut buffer = StagingBuffer { memory: free_list.idle.pop(), pool: self };
+        drop(free_list);
+        if buffer.len() < len.max(1) {
             // A piece that is too small makes way. Large ones are all alike, so that this is rare.
             let len = if len > PIECE / 8 { len.max(PIECE) } else { PIECE / 8 };
-            loan.memory = None;
-            loan.memory = Some(Piece {
+            buffer.memory = None;
+            buffer.memory = Some(Piece {
                 pinned: Pinned::new(&self.context, &self.queue, len)?,
-                twin: None,
+                device_copy: None,
                 _charge: Charge::new(&self.total, len as u64),
             });
         }
-        Ok(loan)
+        Ok(buffer)
     }
 
     pub fn free_idle(&self) {
-        let idle = std::mem::take(&mut lock(&self.shelf).idle);
+        let idle = std::mem::take(&mut lock(&self.free_list).idle);
         drop(idle);
     }
 }
 
-/// Pinned memory that goes back to its stock when dropped.
-pub(super) struct Loan<'a> {
+/// Pinned memory that goes back to its pool when dropped.
+pub(super) struct StagingBuffer<'a> {
     memory: Option<Piece>,
-    stock: &'a Stock,
+    pool: &'a StagingPool,
 }
 
-impl Loan<'_> {
+impl StagingBuffer<'_> {
     /// As much device memory, for encoded blocks on their way.
-    pub fn twin(&mut self, gpu: &Gpu) -> Result<Arc<Allocation>> {
-        if let Some((_, twin)) = self.memory.as_ref().and_then(|piece| piece.twin.as_ref()) {
-            return Ok(twin.clone());
+    pub fn device_copy(&mut self, gpu: &Gpu) -> Result<Arc<Allocation>> {
+        if let Some((_, device_copy)) = self.memory.as_ref().and_then(|piece| piece.device_copy.as_ref()) {
+            return Ok(device_copy.clone());
         }
-        let twin = Arc::new(Allocation::new(gpu, self.len())?);
+        let device_copy = Arc::new(Allocation::new(gpu, self.len())?);
         if let Some(piece) = &mut self.memory {
-            piece.twin = Some((Charge::new(&self.stock.total, twin.cost()), twin.clone()));
+            piece.device_copy = Some((Charge::new(&self.pool.total, device_copy.cost()), device_copy.clone()));
         }
-        Ok(twin)
+        Ok(device_copy)
     }
 }
 
-impl Deref for Loan<'_> {
+impl Deref for StagingBuffer<'_> {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
@@ -100,17 +101,17 @@ impl Deref for Loan<'_> {
     }
 }
 
-impl DerefMut for Loan<'_> {
+impl DerefMut for StagingBuffer<'_> {
     fn deref_mut(&mut self) -> &mut [u8] {
         self.memory.as_mut().map_or(&mut [], |piece| &mut piece.pinned)
     }
 }
 
-impl Drop for Loan<'_> {
+impl Drop for StagingBuffer<'_> {
     fn drop(&mut self) {
-        let mut shelf = lock(&self.stock.shelf);
-        shelf.idle.extend(self.memory.take());
-        shelf.lent -= 1;
-        self.stock.returned.notify_one();
+        let mut free_list = lock(&self.pool.free_list);
+        free_list.idle.extend(self.memory.take());
+        free_list.lent -= 1;
+        self.pool.returned.notify_one();
     }
 }

@@ -3,9 +3,9 @@
 use super::driver::{Facts, PAGE};
 
 /// Every kernel can run in work-groups of this size.
-pub(super) const LEAST_GROUP: usize = 64;
+pub(super) const MIN_GROUP: usize = 64;
 /// What portable attention needs for a head of 256.
-const LEAST_LOCAL_BYTES: u64 = 12 << 10;
+const MIN_LOCAL_BYTES: u64 = 12 << 10;
 /// What the tiled matrix product needs.
 const TILE_LOCAL_BYTES: u64 = 17 << 10;
 
@@ -40,7 +40,7 @@ impl Tuning {
         };
         Self {
             style,
-            items: if facts.group_items >= 128 { 128 } else { LEAST_GROUP },
+            items: if facts.group_items >= 128 { 128 } else { MIN_GROUP },
             has_tiles: facts.group_items >= 256 && facts.local_bytes >= TILE_LOCAL_BYTES,
             compute_units: facts.compute_units,
             granule: if facts.nvidia_generation > 0 { 2 << 20 } else { PAGE },
@@ -52,7 +52,7 @@ impl Tuning {
         match self.style {
             Style::Vector => 1,
             _ if width <= 256 => 32,
-            Style::Portable => LEAST_GROUP,
+            Style::Portable => MIN_GROUP,
             Style::Nvidia => 256,
         }
     }
@@ -67,9 +67,9 @@ pub(super) fn shortcoming(facts: &Facts) -> Option<String> {
         Facts { has_compiler: false, .. } => "its driver has no compiler".to_owned(),
         Facts { little_endian: false, .. } => "it is big-endian".to_owned(),
         Facts { has_long: false, .. } => "it has no 64-bit integers".to_owned(),
-        _ if group_items < LEAST_GROUP => format!("a work-group has {group_items} items, and {LEAST_GROUP} are needed"),
-        _ if local_bytes < LEAST_LOCAL_BYTES => {
-            format!("it has {local_bytes} bytes of local memory, and {LEAST_LOCAL_BYTES} are needed")
+        _ if group_items < MIN_GROUP => format!("a work-group has {group_items} items, and {MIN_GROUP} are needed"),
+        _ if local_bytes < MIN_LOCAL_BYTES => {
+            format!("it has {local_bytes} bytes of local memory, and {MIN_LOCAL_BYTES} are needed")
         }
         _ => return None,
     })

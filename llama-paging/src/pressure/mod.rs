@@ -30,14 +30,11 @@
 //! time: with none of the first three sources, or under a cgroup v2 `memory.max` with no
 //! `memory.high`. There it looks more often the less memory is free.
 
-mod cgroup;
 mod policy;
 mod runner;
 mod sources;
-mod watch;
 
-use std::io::{self, Write};
-use std::os::unix::net::UnixStream;
+use std::io;
 use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -45,8 +42,9 @@ use std::time::Duration;
 use self::policy::Signal;
 use self::runner::Runner;
 use self::sources::Sources;
-use self::watch::{Meaning, Watch};
 use crate::Pager;
+use crate::os::Process;
+use crate::os::watch::Bell;
 
 /// What a [`Monitor`] reacts to.
 #[derive(Clone, Debug)]
@@ -105,9 +103,16 @@ impl MonitorConfig {
 #[derive(Debug)]
 #[must_use = "the monitor stops when it is dropped"]
 pub struct Monitor {
+    owner: Process,
+    /// `None` once the monitor is being dropped.
+    thread: Option<MonitorThread>,
+}
+
+#[derive(Debug)]
+struct MonitorThread {
     signals: mpsc::Sender<Signal>,
-    bell: UnixStream,
-    thread: Option<JoinHandle<()>>,
+    bell: Bell,
+    handle: JoinHandle<()>,
 }
 
 impl Monitor {
@@ -115,16 +120,15 @@ impl Monitor {
     ///
     /// # Errors
     ///
-    /// If the system refuses a thread or a file descriptor.
+    /// If the system refuses a thread or a file descriptor, or the pager is that of a parent process.
     pub fn start(pager: &Pager, config: MonitorConfig) -> io::Result<Self> {
-        let (bell, rung) = UnixStream::pair()?;
-        bell.set_nonblocking(true)?;
-        let rung = Watch::stream(rung, Meaning::Look)?;
+        pager.engine().map_err(io::Error::other)?;
+        let (bell, rung) = Bell::new()?;
         let (signals, received) = mpsc::channel();
         let sources = if config.system_signals { Sources::of_this_process() } else { Sources::default() };
         let runner = Runner::new(pager.clone(), config, sources, rung, received);
-        let thread = thread::Builder::new().name("paging-monitor".to_owned()).spawn(|| runner.run())?;
-        Ok(Self { signals, bell, thread: Some(thread) })
+        let handle = thread::Builder::new().name("paging-monitor".to_owned()).spawn(|| runner.run())?;
+        Ok(Self { owner: Process::current(), thread: Some(MonitorThread { signals, bell, handle }) })
     }
 
     /// The app is no longer visible: starts evicting now, before the process can be frozen. What a
@@ -156,9 +160,10 @@ impl Monitor {
     }
 
     fn send(&self, signal: Signal) {
-        if self.signals.send(signal).is_ok() {
-            // A full socket means that the thread has been rung already.
-            let _ = (&self.bell).write(&[0]);
+        if let Some(thread) = self.thread.as_ref().filter(|_| !self.owner.is_ancestor())
+            && thread.signals.send(signal).is_ok()
+        {
+            thread.bell.ring();
         }
     }
 }
@@ -166,7 +171,10 @@ impl Monitor {
 impl Drop for Monitor {
     fn drop(&mut self) {
         self.send(Signal::Stop);
-        if self.thread.take().is_some_and(|thread| thread.join().is_err()) {
+        let thread = self.thread.take();
+        if self.owner.is_ancestor() {
+            std::mem::forget(thread);
+        } else if thread.is_some_and(|thread| thread.handle.join().is_err()) {
             tracing::error!("the pressure monitor panicked");
         }
     }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::MonitorConfig;
 use super::policy::{Decision, Observation, Policy, Signal};
 use super::sources::{SLOWEST_LOOK, Sources};
-use super::watch::{self, Watch};
+use crate::os::watch::{self, Watch};
 use crate::{EvictReport, Pager, PagerError};
 
 /// Reclaim can send thousands of events a second. They are taken no more often than this.
@@ -20,7 +20,7 @@ pub(super) struct Runner {
     sources: Sources,
     bell: Watch,
     signals: Receiver<Signal>,
-    /// The pager's soft budget.
+    /// The bound that the pager has been given.
     cap: Option<u64>,
 }
 
@@ -96,7 +96,7 @@ impl Runner {
 
     fn set_cap(&mut self, cap: Option<u64>) {
         if std::mem::replace(&mut self.cap, cap) != cap {
-            report(self.pager.set_soft_budget(cap));
+            report(self.pager.set_pressure_bound(cap));
         }
     }
 }

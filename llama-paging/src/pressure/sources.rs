@@ -1,16 +1,14 @@
 //! Finds the system's signals, and reads how much memory is free.
 
 use std::ffi::OsString;
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
-use std::{env, fs, io};
+use std::{env, io};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use super::cgroup::{Cgroup, field};
-use super::policy::Headroom;
-use super::watch::{Meaning, Watch};
+use crate::os::watch::{Meaning, Watch};
+use crate::os::{Headroom, SystemMemory};
 
 /// How fast another program is assumed to take memory, where the monitor has to look for itself.
 const FILL_BYTES_PER_SECOND: f64 = 2e9;
@@ -21,8 +19,7 @@ pub(super) const SLOWEST_LOOK: Duration = Duration::from_secs(10);
 #[derive(Debug, Default)]
 pub(super) struct Sources {
     pub watches: Vec<Watch>,
-    meminfo: Option<PathBuf>,
-    cgroups: Vec<Cgroup>,
+    memory: SystemMemory,
     /// Whether some limit would kill before any watch fires.
     unwatched_limit: bool,
 }
@@ -33,12 +30,12 @@ impl Sources {
     }
 
     fn find(root: &Path, systemd_path: Option<OsString>, systemd_greeting: Option<OsString>) -> Self {
-        let mut sources = Self { meminfo: Some(root.join("proc/meminfo")), ..Self::default() };
+        let mut sources = Self::default();
         let use_psi = match systemd_path.as_deref().map(Path::new) {
             None => true,
             Some(path) if path == Path::new("/dev/null") => false,
             Some(path) => {
-                let greeting = BASE64_STANDARD.decode(systemd_greeting.unwrap_or_default().as_bytes());
+                let greeting = BASE64_STANDARD.decode(systemd_greeting.unwrap_or_default().as_encoded_bytes());
                 let greeting = greeting.map_err(|error| io::Error::other(format!("MEMORY_PRESSURE_WRITE: {error}")));
                 !sources.add(path, greeting.and_then(|greeting| Watch::systemd(path, &greeting)))
             }
@@ -47,8 +44,9 @@ impl Sources {
             let path = root.join("proc/pressure/memory");
             sources.add(&path, Watch::psi(&path, Meaning::SystemStall));
         }
-        let machine = sources.meminfo("MemTotal").unwrap_or(u64::MAX);
-        for cgroup in Cgroup::all(root) {
+        let memory = SystemMemory::find(root);
+        let machine = memory.meminfo(["MemTotal"])[0].unwrap_or(u64::MAX);
+        for cgroup in &memory.cgroups {
             if let Some(room) = cgroup.headroom().filter(|room| room.limit < machine) {
                 let watched = sources.add(&cgroup.folder, cgroup.watch(room));
                 sources.unwatched_limit |= !(watched && cgroup.warns());
@@ -56,10 +54,8 @@ impl Sources {
                     sources.add(&cgroup.folder, psi);
                 }
             }
-            // Also without a limit, since one can be set later.
-            sources.cgroups.push(cgroup);
         }
-        sources
+        Self { memory, ..sources }
     }
 
     fn add(&mut self, path: &Path, watch: io::Result<Watch>) -> bool {
@@ -70,20 +66,17 @@ impl Sources {
         watch.map(|watch| self.watches.push(watch)).is_ok()
     }
 
-    fn meminfo(&self, key: &str) -> Option<u64> {
-        Some(field(&fs::read_to_string(self.meminfo.as_ref()?).ok()?, key)? << 10)
-    }
-
-    /// The room under the tightest limit, the machine's size included.
     pub fn headroom(&self) -> Option<Headroom> {
-        let machine = || Some(Headroom { limit: self.meminfo("MemTotal")?, free: self.meminfo("MemAvailable")? });
-        self.cgroups.iter().filter_map(Cgroup::headroom).chain(machine()).min_by_key(|room| room.spare())
+        self.memory.headroom()
     }
 
     /// Whether an event is a stall that eviction can relieve. While much of the machine's memory is
     /// unused, a stall somewhere on it comes from another program's own limit.
     pub fn is_stall(&self, meaning: Meaning) -> bool {
-        let ample = || Some(self.meminfo("MemFree")? > self.meminfo("MemTotal")? / 10);
+        let ample = || {
+            let [free, total] = self.memory.meminfo(["MemFree", "MemTotal"]);
+            Some(free? > total? / 10)
+        };
         meaning == Meaning::Stall || (meaning == Meaning::SystemStall && ample() != Some(true))
     }
 
@@ -97,6 +90,8 @@ impl Sources {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use tempfile::TempDir;
 
     use super::*;

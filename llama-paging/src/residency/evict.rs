@@ -3,88 +3,114 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::{Engine, Guard, Residence, State};
+use super::lock::Guard;
+use super::{Engine, State};
 use crate::error::{PagerError, Result, catch_panic};
-use crate::memory;
+use crate::os;
 use crate::stats::EvictReport;
+
+/// One runs at a time.
+#[derive(Default)]
+pub(super) struct Evictions {
+    running: bool,
+    /// The running one has something to give back, and so asks graphs to stop.
+    wants_pins_back: bool,
+    finished: u64,
+}
+
+impl Evictions {
+    pub fn is_running(&self) -> bool {
+        self.running
+    }
+
+    pub fn wants_pins_back(&self) -> bool {
+        self.wants_pins_back
+    }
+
+    pub fn finished(&self) -> u64 {
+        self.finished
+    }
+}
 
 impl State {
     /// How far down the units are, in a sum that grows with every move.
     fn descent(&self) -> usize {
-        self.units().filter_map(|(_, _, unit)| unit.tier()).map(|tier| tier as usize).sum()
+        self.table.iter().filter_map(|(_, _, unit)| unit.tier()).map(|tier| tier as usize).sum()
     }
 
-    /// The largest piece of memory that is not paged, if that is what keeps the process above `target`.
-    fn unpaged_beyond(&self, target: u64) -> Option<PagerError> {
-        let notes = self.unpaged.iter().map(|(_, note)| note);
-        let is_beyond = self.resident_bytes() + notes.clone().map(|note| note.bytes).sum::<u64>() > target;
-        let largest = notes.max_by_key(|note| note.bytes).filter(|_| is_beyond)?;
-        Some(PagerError::NotPageable { bytes: largest.bytes, reason: largest.reason.clone() })
+    /// Whether some memory will come free, or can be moved, once others have finished with it.
+    fn is_in_use(&self) -> bool {
+        self.passes.others_have_pins(None) || self.is_transferring()
     }
 }
 
 impl Engine {
     pub fn evict_to(self: &Arc<Self>, target: u64) -> Result<EvictReport> {
-        let start = Instant::now();
-        let mut state = self.wait_while(self.lock(), |state| state.evicting);
-        let (resident_before, written_before) = (state.resident_bytes(), state.meter.bytes_written);
-        state.evicting = true;
-        let outcome = catch_panic(|| Ok(self.shed(state, target)));
+        let (start, mut state) = (Instant::now(), self.lock());
+        state.wait_until(|state| !state.evictions.running);
+        let (resident_before, written_before) = (state.resident_bytes(), state.costs.bytes_written);
+        (state.evictions.running, state.evictions.wants_pins_back) = (true, resident_before > target);
+        drop(state);
+        let shortfall = catch_panic(|| Ok(self.lock().shed(target)));
 
         let mut state = self.lock();
-        state.evicting = false;
-        state.evictions += 1;
+        state.evictions = Evictions { finished: state.evictions.finished + 1, ..Evictions::default() };
         state.timeline.restart();
-        self.pump(&mut state);
-        self.changed.notify_all();
-        let (resident_after, written_bytes) = (state.resident_bytes(), state.meter.bytes_written - written_before);
-        let (unpaged, predicted_return) = (state.unpaged_beyond(target), state.forecast_return());
-        let regions = state.regions.values().flat_map(|entry| &entry.region.runs);
-        let mut files: Vec<_> = regions.map(|run| run.file.clone()).collect();
+        let (resident_after, written_bytes) = (state.resident_bytes(), state.costs.bytes_written - written_before);
+        let predicted_return = state.forecast_return();
+        let files: Vec<_> = state.table.entries().flat_map(|entry| entry.region.files.clone()).collect();
         drop(state);
 
-        files.dedup_by(|a, b| Arc::ptr_eq(a, b));
         files.iter().for_each(|file| file.drop_cache());
-        memory::trim_allocator();
+        os::trim_allocator();
+        let elapsed = start.elapsed();
         let report = EvictReport {
             resident_before,
             resident_after,
             written_bytes,
             predicted_return,
-            shortfall: outcome?.or(unpaged),
-            elapsed: start.elapsed(),
+            shortfall: shortfall?,
+            elapsed,
         };
         tracing::debug!(?report, target, "evicted");
         Ok(report)
     }
+}
 
+impl Guard<'_> {
     /// Evicts in rounds, since compressed sizes are estimates, and units in use come free later.
     /// Returns the failure that kept it from the target, if one did.
-    fn shed<'a>(self: &'a Arc<Self>, mut state: Guard<'a>, target: u64) -> Option<PagerError> {
-        state.cancel_restores();
+    fn shed(&mut self, target: u64) -> Option<PagerError> {
         // A block is held both ways for a moment, which a tight budget has no room for.
-        let roomy = state.budget.is_none_or(|budget| state.working_set_bytes() <= budget / 2);
+        let roomy = self.bound().is_none_or(|bound| self.working_set_bytes() <= bound / 2);
         let mut compress =
-            roomy && state.meter.compressed_tier_can_pay() && state.config().is_some_and(|config| config.compression);
+            roomy && self.costs.compressed_tier_can_pay() && self.config().is_some_and(|config| config.compression);
         let mut failure = None;
-        while state.resident_bytes() > target {
-            state.contexts.release_idle_scratch();
-            memory::providers().iter().for_each(|provider| provider.release_staging());
-            let (moves, before) = (state.plan_moves(target, compress, failure.is_none()), state.descent());
-            if moves.is_empty() {
-                if state.units().all(|(_, _, unit)| unit.is_idle() && unit.residence != Residence::Queued) {
-                    state.contexts.release_busy_scratch_later();
-                    return failure.filter(|_| state.resident_bytes() > target);
-                }
-                state = self.wait(state);
-                state.cancel_restores();
-                continue;
+        loop {
+            let mut mover = self.mover();
+            mover.cancel_restores();
+            if mover.resident_bytes() > target {
+                mover.release_idle_memory();
+                let devices = mover.staging.devices().to_vec();
+                mover.unlocked(|| devices.iter().for_each(|device| device.release()));
             }
-            let failed;
-            (state, failed) = self.move_down(state, moves, failure.is_none());
-            compress &= failed.is_none() && state.descent() != before;
-            failure = failure.or(failed);
+            drop(mover);
+            if self.resident_bytes() <= target {
+                return None;
+            }
+            let (moves, before) = (self.plan_moves(target, compress, failure.is_none()), self.descent());
+            if !moves.is_empty() {
+                let failed = self.move_down(moves, failure.is_none());
+                compress &= failed.is_none() && self.descent() != before;
+                failure = failure.or(failed);
+            } else if self.is_in_use() {
+                let mark = |state: &State| (state.room_mark(), state.table.totals(), state.activity.saves);
+                let seen = mark(self);
+                self.wait_until(move |state| mark(state) != seen || !state.is_in_use());
+            } else if self.contexts.with_idle_buffers().is_empty() {
+                self.contexts.release_busy_buffers_later();
+                return failure;
+            }
         }
-        None
     }
 }

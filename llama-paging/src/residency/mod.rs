@@ -1,330 +1,230 @@
-//! The state machine that knows where every unit of paged memory is, and moves it.
+//! The engine: it knows where every unit of paged memory is, and moves it.
 //!
-//! ```text
-//!            write                 evict
-//!   Empty ──────────> Resident ──────────> Absent <──────┐
-//!     ^                  ^                   │ admit     │ cancel, or
-//!     │ no live cell     │                   v           │ a failed restore
-//!   (any)                └───── Loading <── Queued ──────┘
-//! ```
-//!
-//! One lock guards all the bookkeeping, and no data moves while it is held. Nothing here knows of
-//! tensors: `hooks` turns llama.cpp's calls into [`Need`]s.
-//!
-//! Each module adds one job to the same two types. A method of `State` runs under the lock, and a
-//! method of [`Engine`] takes the lock, and may let go of it or wait.
+//! The bookkeeping is in [`parts`], each of which owns its fields. The other modules coordinate them under one lock,
+//! and never hold it while memory is committed, freed, read or written. Nothing here knows of tensors: `hooks` turns
+//! llama.cpp's calls into [`Need`]s.
 //!
 //! | to follow | read |
 //! |---|---|
-//! | what is known of a unit | `region` |
-//! | a decode | `needs`, `pass`, then `queue`, `workers` and `staging` |
+//! | who is woken, and when | `lock` |
+//! | a decode | `call`, `pass`, then `admission` and `workers` |
+//! | committing and releasing | `mover` |
+//! | a budget | `footprint`, `room` |
 //! | an eviction | `evict`, `placement`, then `save` |
-//! | a budget | `budget` |
-//! | a context's cells, compute buffers and saved blocks | `cells`, `contexts`, `durable` |
-//! | what is measured and reported | `costs`, `estimate`, `upkeep`, `report` |
+//! | taking a failed call back | `undo` |
+//! | a context's cells and saved blocks | `blocks` |
+//! | what is measured and reported | `upkeep`, `report` |
 
-mod budget;
-mod cells;
-mod contexts;
-mod costs;
-mod durable;
-mod estimate;
+mod admission;
+mod blocks;
+mod call;
 mod evict;
-mod needs;
+mod footprint;
+mod lock;
+mod mover;
+mod parts;
 mod pass;
 mod placement;
-mod queue;
-mod region;
 mod report;
+mod room;
 mod save;
-mod staging;
 mod sync;
 #[cfg(test)]
 mod tests;
+mod undo;
 mod upkeep;
 mod workers;
 
-use std::collections::{BTreeMap, VecDeque};
-use std::ops::{Index, IndexMut};
-use std::sync::{Arc, OnceLock, PoisonError};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
-use contexts::Contexts;
-use costs::Meter;
-pub(crate) use durable::Stored;
-pub(crate) use needs::Need;
-use needs::Progress;
-pub(crate) use pass::{Gate, Pass, Purpose};
-use queue::Queue;
-pub(crate) use region::{Blob, Kind, KvBlock, Origin, Part, Region, RegionId, Units};
-use region::{Residence, Unit, UnitId};
-use report::Timeline;
-use staging::Staging;
-use sync::{Condvar, Mutex, MutexGuard};
+use admission::Admission;
+pub(crate) use blocks::Stored;
+pub(crate) use call::{Call, ScratchUse};
+use evict::Evictions;
+use lock::Shared;
+use parts::budget::Budget;
+use parts::contexts::Contexts;
+pub(crate) use parts::contexts::{ContextId, ContextLimits};
+use parts::costs::CostModel;
+pub(crate) use parts::passes::Need;
+use parts::passes::Passes;
+use parts::queue::RestoreQueue;
+use parts::retention::KeptSet;
+use parts::staging::Staging;
+use parts::table::{Entry, UnitTable};
+use parts::timeline::Timeline;
+use parts::unit::Residence;
+pub(crate) use pass::{Gate, Pass, PassKind, Piece};
+use sync::{Condvar, Mutex};
+use upkeep::Upkeep;
+use workers::Workers;
 
 use crate::config::PagerConfig;
 use crate::error::{PagerError, Result};
-use crate::memory::{self, Fill, Release};
-use crate::stats::Unpaged;
+use crate::layout::RegionId;
+use crate::memory::DeviceStaging;
+use crate::os::SystemMemory;
+use crate::restore::PagedRegion;
 use crate::store::Store;
 
 /// What a live pager adds to the engine.
 pub(crate) struct Settings {
     pub config: PagerConfig,
     pub store: Arc<Store>,
+    /// Where to learn how much room there is. The default tells nothing, and so sets no bound.
+    pub system: SystemMemory,
+    /// How long it has to be quiet before upkeep begins.
+    pub idle: Duration,
 }
 
 /// Outlives any one pager, since models and contexts may: they go on restoring what they lack.
 #[derive(Default)]
 pub(crate) struct Engine {
-    state: Mutex<State>,
-    /// A unit has changed hands, or a thread has stopped.
+    shared: Mutex<Shared>,
+    /// What some thread waits for has come true.
     changed: Condvar,
     /// Restore threads wait here for jobs.
     work: Condvar,
-    /// The upkeep thread waits here for idle time.
-    rest: Condvar,
+    /// Asks running graphs to stop after the node in hand, and to let go of their pins.
+    stop_graphs: AtomicBool,
+    /// Tells a survey of flash that there is other work.
+    stop_survey: AtomicBool,
 }
 
-type Guard<'a> = MutexGuard<'a, State>;
-
+/// The parts, and the few facts that are the coordinator's own.
 #[derive(Default)]
 struct State {
     settings: Option<Arc<Settings>>,
-    /// The bound in force: the app's, or the soft one if that is lower.
-    budget: Option<u64>,
-    app_budget: Option<u64>,
-    /// Set under memory pressure. It gives way to what a decode needs.
-    soft_budget: Option<u64>,
-    regions: BTreeMap<RegionId, Entry>,
+    table: UnitTable,
+    budget: Budget,
+    kept: KeptSet,
+    queue: RestoreQueue,
+    passes: Passes,
     contexts: Contexts,
-    /// The running passes, each by its number in `passes_begun`.
-    passes: BTreeMap<u64, Progress>,
-    passes_begun: u64,
-    queue: Queue,
-    /// What to evict next under the budget, cheapest first. Entries may be stale.
-    victims: VecDeque<UnitId>,
-    evicting: bool,
-    /// How many evictions have finished.
-    evictions: u64,
-    upkeep_running: bool,
-    /// The size of the compressed tier.
-    blob_bytes: u64,
     staging: Staging,
-    /// By the address of the buffer or context that owns it.
-    unpaged: Vec<(usize, Unpaged)>,
-    meter: Meter,
+    costs: CostModel,
     timeline: Timeline,
+
+    admission: Admission,
+    workers: Workers,
+    evictions: Evictions,
+    upkeep: Upkeep,
+    activity: Activity,
 }
 
-/// A region, and the state of each of its parts.
-struct Entry {
-    region: Arc<Region>,
-    units: Vec<Unit>,
-}
-
-impl Engine {
-    pub fn global() -> &'static Arc<Self> {
-        static ENGINE: OnceLock<Arc<Engine>> = OnceLock::new();
-        ENGINE.get_or_init(Arc::default)
-    }
-
-    fn lock(&self) -> Guard<'_> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn wait<'a>(&self, state: Guard<'a>) -> Guard<'a> {
-        self.changed.wait(state).unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn wait_while<'a>(&self, mut state: Guard<'a>, waiting: impl Fn(&State) -> bool) -> Guard<'a> {
-        while waiting(&state) {
-            state = self.wait(state);
-        }
-        state
-    }
-
-    pub fn settings(&self) -> Option<Arc<Settings>> {
-        self.lock().settings.clone()
-    }
-
-    /// Starts serving a pager.
-    pub fn attach(&self, settings: Settings) -> Result<()> {
-        let meter = Meter::calibrated(&settings.config);
-        let mut state = self.lock();
-        if state.settings.is_some() {
-            return Err(PagerError::AlreadyExists);
-        }
-        state.reset_budget(settings.config.budget);
-        state.settings = Some(Arc::new(settings));
-        state.meter = meter;
-        state.timeline.restart();
-        Ok(())
-    }
-
-    /// Lifts the budget and stops upkeep. What is evicted can still be restored.
-    pub fn detach(&self) {
-        let mut state = self.lock();
-        state.settings = None;
-        state.reset_budget(None);
-        self.rest.notify_all();
-        self.changed.notify_all();
-        drop(self.wait_while(state, |state| state.upkeep_running && state.settings.is_none()));
-    }
-
-    /// Weights start out absent, and KV blocks empty.
-    pub fn add_region(&self, region: Arc<Region>) {
-        let units = region.parts.iter().map(|part| match part.kind {
-            Kind::Kv(_) => Unit::default(),
-            _ => Unit { residence: Residence::Absent, in_model_file: true, ..Unit::default() },
-        });
-        let entry = Entry { units: units.collect(), region };
-        self.lock().regions.insert(entry.region.id, entry);
-    }
-
-    /// Waits for the threads that are working on the region, then forgets it.
-    pub fn remove_region(&self, id: RegionId) {
-        let mut state = self.lock();
-        let all = state.regions[&id].region.units(0..state.regions[&id].units.len());
-        state.queue.prefetch.retain(|units| units.region != id);
-        loop {
-            let queued: Vec<_> = all.ids().filter(|&id| state[id].residence == Residence::Queued).collect();
-            state.release(&queued);
-            if state[&all].iter().all(Unit::is_idle) {
-                break;
-            }
-            state = self.wait(state);
-        }
-        state.blob_bytes -= state[&all].iter().map(Unit::blob_bytes).sum::<u64>();
-        let (entry, settings) = (state.regions.remove(&id), state.settings.clone());
-        self.changed.notify_all();
-        drop((state, entry));
-        settings.inspect(|settings| settings.store.reclaim());
-    }
-
-    pub fn note_unpaged(&self, owner: usize, note: Unpaged) {
-        let mut state = self.lock();
-        if !state.unpaged.iter().any(|known| known.0 == owner && known.1 == note) {
-            tracing::info!(bytes = note.bytes, reason = note.reason, "memory is not paged");
-            state.unpaged.push((owner, note));
-        }
-    }
+/// What callers are in the middle of.
+#[derive(Default)]
+struct Activity {
+    calls: usize,
+    /// Jobs that are copying units out.
+    saves: usize,
+    /// The size of the copies that calls keep in order to undo themselves.
+    undo_bytes: u64,
+    /// The process is exiting, so no thread of the engine's may run any more.
+    closed: bool,
 }
 
 impl State {
-    fn region(&self, id: RegionId) -> &Arc<Region> {
-        &self.regions[&id].region
-    }
-
-    fn part(&self, id: UnitId) -> &Part {
-        &self.region(id.region).parts[id.index]
-    }
-
-    /// `None` if its region is gone.
-    fn get(&self, id: UnitId) -> Option<&Unit> {
-        Some(&self.regions.get(&id.region)?.units[id.index])
-    }
-
-    fn units(&self) -> impl Iterator<Item = (UnitId, &Part, &Unit)> {
-        self.regions.iter().flat_map(|(&region, entry)| {
-            let pairs = entry.region.parts.iter().zip(&entry.units).enumerate();
-            pairs.map(move |(index, (part, unit))| (UnitId { region, index }, part, unit))
-        })
-    }
-
     fn config(&self) -> Option<&PagerConfig> {
         self.settings.as_ref().map(|settings| &settings.config)
     }
 
-    fn scratch_bytes(&self) -> u64 {
-        self.contexts.scratch_bytes() + device_staging_bytes()
+    fn store(&self) -> Option<Arc<Store>> {
+        self.settings.as_ref().map(|settings| settings.store.clone())
     }
 
-    fn store_resident_bytes(&self) -> u64 {
-        self.settings.as_ref().map_or(0, |settings| settings.store.resident_bytes())
+    /// Whether bytes are on their way into or out of any unit, or through staging.
+    fn is_transferring(&self) -> bool {
+        self.queue.running() > 0 || self.activity.saves > 0 || self.staging.lent_bytes() > 0
+    }
+}
+
+impl Engine {
+    pub fn settings(&self) -> Option<Arc<Settings>> {
+        self.inspect(|state| state.settings.clone())
     }
 
-    /// Everything resident but staging, for which a budget sets memory aside.
-    fn held_bytes(&self) -> u64 {
-        let units: u64 = self.regions.values().map(|entry| entry.region.memory.resident_bytes()).sum();
-        units + self.blob_bytes + self.scratch_bytes() + self.store_resident_bytes()
+    /// Starts serving a pager.
+    pub fn attach(self: &Arc<Self>, settings: Settings) -> Result<()> {
+        let costs = CostModel::calibrated(&settings.config);
+        self.attach_with(settings, costs)
     }
 
-    fn resident_bytes(&self) -> u64 {
-        self.held_bytes() + self.staging.bytes()
+    fn attach_with(self: &Arc<Self>, settings: Settings, costs: CostModel) -> Result<()> {
+        let (settings, mut state) = (Arc::new(settings), self.lock());
+        if state.settings.is_some() {
+            return Err(PagerError::AlreadyExists);
+        }
+        (state.budget, state.costs) = (Budget::new(settings.config.budget), costs);
+        state.settings = Some(settings);
+        state.admission.forget_system_room();
+        state.timeline.restart();
+        Ok(())
     }
 
-    /// Each stretch of `ids` that lies in one region, with its extents.
-    fn by_region<'a>(
-        &'a self,
-        ids: &'a [UnitId],
-    ) -> impl Iterator<Item = (&'a [UnitId], &'a Region, Vec<memory::Extent>)> {
-        ids.chunk_by(|a, b| a.region == b.region).map(|ids| {
-            let region = &**self.region(ids[0].region);
-            (ids, region, region.extents(ids.iter().map(|id| id.index)))
+    /// Lifts the budget and stops upkeep. What is evicted can still be restored, and nothing more is written.
+    /// With `leaving_store`, resident blocks let go of their slots, so that there are fewer to move.
+    pub fn detach(self: &Arc<Self>, leaving_store: bool) {
+        let mut state = self.lock();
+        let settings = state.settings.take();
+        state.budget = Budget::default();
+        state.wait_until(|state| state.settings.is_some() || !(state.upkeep.is_running() || state.activity.saves > 0));
+        let resident = state.table.iter().filter(|(_, _, unit)| unit.residence == Residence::Resident);
+        let on_flash = resident.filter(|(_, _, unit)| leaving_store && unit.slot.is_some());
+        for id in on_flash.map(|(id, ..)| id).collect::<Vec<_>>() {
+            state.table.update(&id.alone(), |unit| unit.slot = None);
+        }
+        state.discard(settings);
+    }
+
+    /// Stops the engine's threads for good, and waits until they have ended, and all calls but `own_calls` have.
+    /// Callers restore for themselves from then on. Returns `false` if that took longer than `patience`.
+    pub fn close(self: &Arc<Self>, own_calls: usize, patience: Duration) -> bool {
+        let mut state = self.lock();
+        state.activity.closed = true;
+        state.queue.set_prefetch(Default::default());
+        state.wait_for(patience, move |state| {
+            let threads = state.workers.count() > 0 || state.upkeep.is_running();
+            !threads && !state.is_transferring() && !state.evictions.is_running() && state.activity.calls <= own_calls
         })
     }
 
-    fn commit_cost(&self, ids: &[UnitId]) -> u64 {
-        self.by_region(ids).map(|(_, region, extents)| region.memory.commit_cost(&extents)).sum()
+    pub fn add_region(self: &Arc<Self>, region: Arc<PagedRegion>) {
+        let entry = Entry::new(region);
+        self.lock().table.insert(entry);
     }
 
-    /// Gives memory to empty units, which become resident, or to absent ones, which become queued.
-    fn commit(&mut self, ids: &[UnitId], fill: Fill) -> Result<()> {
-        let mut done = 0;
-        let result = self.by_region(ids).try_for_each(|(ids, region, extents)| {
-            region.memory.commit(&extents, fill).inspect(|()| done += ids.len())
-        });
-        for &id in &ids[..done] {
-            self[id].residence = if fill == Fill::Zeros { Residence::Resident } else { Residence::Queued };
-            self[id].failure = None;
-        }
-        result
+    /// Counts a device's staging memory from now on.
+    pub fn add_staging(self: &Arc<Self>, staging: Arc<dyn DeviceStaging>) {
+        self.lock().staging.add_device(staging);
     }
 
-    /// Takes the memory of committed units that have a copy.
-    fn release(&mut self, ids: &[UnitId]) {
-        self.by_region(ids).for_each(|(_, region, extents)| region.memory.release(&extents, Release::Evicted));
-        for &id in ids {
-            assert!(self[id].has_copy(), "a unit with no copy was released");
-            self[id].residence = Residence::Absent;
-        }
-    }
-
-    fn set_blob(&mut self, id: UnitId, blob: Option<Arc<Blob>>) {
-        self.blob_bytes -= self[id].blob_bytes();
-        self[id].blob = blob;
-        self.blob_bytes += self[id].blob_bytes();
-    }
-}
-
-fn device_staging_bytes() -> u64 {
-    memory::providers().iter().map(|provider| provider.staging_bytes()).sum()
-}
-
-impl Index<UnitId> for State {
-    type Output = Unit;
-
-    fn index(&self, id: UnitId) -> &Unit {
-        &self.regions[&id.region].units[id.index]
-    }
-}
-
-impl IndexMut<UnitId> for State {
-    fn index_mut(&mut self, id: UnitId) -> &mut Unit {
-        &mut self[&Units { region: id.region, range: id.index..id.index + 1 }][0]
-    }
-}
-
-impl Index<&Units> for State {
-    type Output = [Unit];
-
-    fn index(&self, units: &Units) -> &[Unit] {
-        &self.regions[&units.region].units[units.range.clone()]
-    }
-}
-
-impl IndexMut<&Units> for State {
-    fn index_mut(&mut self, units: &Units) -> &mut [Unit] {
-        &mut self.regions.get_mut(&units.region).expect("a region in use").units[units.range.clone()]
+    /// Waits for the threads that are working on the region, then forgets it. No pass is using it.
+    pub fn remove_region(self: &Arc<Self>, id: RegionId) {
+        let mut state = self.lock();
+        let all = state.table.region(id).all_units();
+        let entry = loop {
+            let mut mover = state.mover();
+            let queued: Vec<_> = mover.table.select(&all, |unit| unit.residence == Residence::Queued).collect();
+            mover.release(&queued);
+            let is_busy = {
+                let all = all.clone();
+                move |state: &State| {
+                    state.table[&all].iter().any(|unit| unit.usage.saving || unit.residence == Residence::Loading)
+                }
+            };
+            mover.queue.retain_prefetch(|units| units.region != id);
+            if !is_busy(&mover) {
+                break mover.table.remove(id);
+            }
+            drop(mover);
+            state.wait_until(move |state| !is_busy(state));
+        };
+        let store = state.store();
+        drop(state);
+        drop(entry);
+        self.reclaim(store);
     }
 }

@@ -1,312 +1,394 @@
 //! The gate: lets each step of a pass run once its units are there, and keeps them there meanwhile.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
-use super::needs::{Need, Progress};
-use super::queue::Priority;
-use super::{Engine, Guard, Residence, State, UnitId, Units};
-use crate::error::Result;
-use crate::memory::Fill;
-use crate::restore::thread_time;
-use crate::stats::{Activity, Layer};
+use super::lock::Guard;
+use super::parts::passes::{Need, PassId, Progress, select};
+use super::parts::queue::Priority;
+use super::parts::table::UnitTable;
+use super::parts::unit::{Residence, Unit};
+use super::{Engine, State};
+use crate::error::{PagerError, Result};
+use crate::layout::{Kind, Layer, UnitId, Units};
+use crate::os::threads::thread_time;
+use crate::stats::Activity;
 
-/// A pass lets go after about this much, some 20 ms of a CPU's work, so that an eviction waits no longer.
-const MOST_PINNED: u64 = 384 << 20;
+/// How much more each pass's uses count than the last one's: a use fades by half in 70 passes.
+const HEAT_PER_PASS: f64 = 0.01;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Purpose {
+pub(crate) enum PassKind {
     /// A forward pass over a few tokens.
-    Question,
-    /// A forward pass over many. It lets go after each layer, so that an eviction need not wait for it all.
-    Prefill,
+    ShortBatch,
+    /// A forward pass over many. It lets go after each layer, since a back end may not be able to stop sooner.
+    LongBatch,
     /// A shift of every cell. What it writes to an empty block is zeros, and is not kept.
-    Update,
+    Shift,
     /// Moving data outside a graph.
     Transfer,
 }
 
-pub(crate) enum Gate {
-    /// The steps before `end` may run. If `pinned`, [`Pass::release`] must follow their completion.
-    Open { end: usize, pinned: bool },
-    /// The step has an undecided need: decide it with [`Pass::revise`], and ask again.
+pub(crate) enum Gate<'a> {
+    Open(Piece<'a>),
+    /// The step has an undecided need: settle it with [`Pass::decide`], and ask again.
     Undecided,
+}
+
+/// Steps that may run now. [`Pass::release`] must follow them.
+pub(crate) struct Piece<'a> {
+    pub end: usize,
+    /// Whether they have to be complete by then.
+    pub pinned: bool,
+    /// Whether restore threads are at work, with no core that compute leaves free.
+    pub crowded: bool,
+    /// It turns true if they should stop early.
+    pub stop: Option<&'a AtomicBool>,
 }
 
 /// One run through a list of needs. Dropping it lets go of all that it holds.
 pub(crate) struct Pass {
     engine: Arc<Engine>,
-    id: u64,
-    purpose: Purpose,
-    pinned: Vec<Need>,
-    pinned_on_host: u64,
-    /// Empty blocks that an update was given memory for.
+    id: PassId,
+    kind: PassKind,
+    /// All of its steps were pinned at the start.
+    held: bool,
+    /// Empty blocks that a shift was given memory for.
     borrowed: Vec<UnitId>,
-    /// When the running steps began, by the clock and by this thread's time on a core.
+    /// When the running piece began, by the clock and by this thread's time on a core.
     running_since: Option<(Instant, f64)>,
     compute_seconds: f64,
 }
 
 impl Engine {
     /// `needs` are sorted by step.
-    pub fn begin_pass(self: &Arc<Self>, needs: Vec<Need>, purpose: Purpose) -> Result<Pass> {
-        let mut state = self.lock();
-        state.passes_begun += 1;
-        let id = state.passes_begun;
-        state.settle_budget();
-        if purpose != Purpose::Transfer {
-            state.check_budget(state.budget)?;
-            state.choose_what_stays(&needs);
+    pub fn begin_pass(self: &Arc<Self>, needs: &[Need], kind: PassKind) -> Result<Pass> {
+        let (progress, mut state) = (Progress::new(needs), self.lock());
+        if kind != PassKind::Transfer {
+            state.budget.check(&state.floor(), 0)?;
+            state.choose_what_stays(needs);
         }
-        state.passes.insert(id, Progress { needs, next: 0, claimed: 0 });
-
-        if state.budget.is_none() && state.config().is_some_and(|config| !config.overlap) {
-            let start = Instant::now();
-            while self.pump(&mut state) || state.is_restoring() {
-                state = self.wait(state);
-            }
-            state.note_stall(Layer::Input, start);
-        }
-        Ok(Pass {
+        state.workers.try_again();
+        let id = state.passes.begin(progress);
+        let pass = Pass {
             engine: self.clone(),
             id,
-            purpose,
-            pinned: Vec::new(),
-            pinned_on_host: 0,
+            kind,
+            held: false,
             borrowed: Vec::new(),
             running_since: None,
             compute_seconds: 0.0,
-        })
+        };
+        if state.config().is_some_and(|config| !config.overlap) && !state.is_tight() {
+            let start = Instant::now();
+            state.restore_until(|state| !state.is_restoring());
+            state.note_stall(Layer::Input, start);
+        }
+        drop(state);
+        Ok(pass)
     }
 
     /// Runs `work` while `needs`, which are all of step zero, are met.
-    pub fn with_units<T>(self: &Arc<Self>, needs: Vec<Need>, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let mut pass = self.begin_pass(needs, Purpose::Transfer)?;
+    pub fn with_units<T>(self: &Arc<Self>, needs: &[Need], work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mut pass = self.begin_pass(needs, PassKind::Transfer)?;
         pass.acquire(0, 1)?;
         work()
     }
 
     /// Restores `wanted` with the full depth of the pipeline, unless the budget cannot hold it all.
     pub fn restore(self: &Arc<Self>, wanted: Vec<Units>) -> Result<()> {
-        let state = self.lock();
-        let bytes = wanted.iter().map(|units| state.region(units.region).bytes(units.range.clone())).sum();
-        if state.room_for_units().is_some_and(|room| room < bytes) {
-            return Ok(());
-        }
-        drop(state);
-        let steps = wanted.len();
-        let needs = wanted.into_iter().enumerate().map(|(step, units)| Need::read(step, units));
-        let mut pass = self.begin_pass(needs.collect(), Purpose::Transfer)?;
-        let mut step = 0;
-        while let (true, Gate::Open { end, .. }) = (step < steps, pass.acquire(step, steps)?) {
-            pass.release();
+        let fits = self.inspect(|state| {
+            let bytes = wanted.iter().map(|units| state.table.region(units.region).bytes(units.range.clone())).sum();
+            state.room_for_units().is_none_or(|room| room >= bytes)
+        });
+        let needs: Vec<_> =
+            wanted.into_iter().filter(|_| fits).enumerate().map(|(step, units)| Need::read(step, units)).collect();
+        let (mut pass, mut step) = (self.begin_pass(&needs, PassKind::Transfer)?, 0);
+        while let (true, Gate::Open(Piece { end, .. })) = (step < needs.len(), pass.acquire(step, needs.len())?) {
+            pass.release(end);
             step = end;
         }
         Ok(())
     }
 }
 
+/// The units that have to be committed before `needs` can be met.
+fn lacking(needs: &[Need], table: &UnitTable) -> Vec<UnitId> {
+    select(needs, table, |need, unit| {
+        unit.residence == Residence::Absent || (need.write && unit.residence == Residence::Empty)
+    })
+}
+
 impl Pass {
-    /// Waits until step `first` can run, and pins as many steps after it as are ready, up to `limit`.
-    pub fn acquire(&mut self, first: usize, limit: usize) -> Result<Gate> {
+    /// Pins all steps at once, if that takes restoring nothing but embedding rows. No restore can fail the pass then.
+    /// An eviction gets each layer once it has run.
+    pub fn hold(&mut self) -> Result<bool> {
         let engine = self.engine.clone();
         let mut state = engine.lock();
-        // Waiting out one eviction, and no more, lets a decode advance through a stream of them.
-        let seen = state.evictions;
-        state = engine.wait_while(state, |state| state.evicting && state.evictions == seen);
-
-        let now = state.passes[&self.id].needs_at(first).to_vec();
-        if now.iter().any(|need| need.undecided && !state.is_met(need)) {
-            return Ok(Gate::Undecided);
+        state.wait_out_eviction();
+        state.begin_making_room();
+        let (progress, table) = (state.passes.get(self.id), &state.table);
+        let is_ready =
+            |need: &Need| need.needs_no_restore(table) || (need.kind(table) == Kind::Lookup && !need.undecided);
+        if !progress.remaining().all(is_ready) {
+            return Ok(false);
         }
-        state = self.demand(&engine, state, &now)?;
-        self.take(&mut state, now);
+        let needs: Vec<_> = progress.remaining().cloned().collect();
+        while state.passes.get(self.id).next().is_some() {
+            state.pin_next(self.id);
+        }
+        let outcome = self.meet(&mut state, &needs);
+        self.held = matches!(outcome, Ok(true));
+        if self.held {
+            state.note_use(&needs);
+        } else {
+            state.rewind(self.id);
+        }
+        match outcome {
+            Err(PagerError::BudgetTooSmall { .. }) => Ok(false),
+            outcome => outcome,
+        }
+    }
 
-        let mut end = limit;
-        while let Some(step) = state.passes[&self.id].next_step().filter(|&step| step < limit) {
-            let needs = state.passes[&self.id].needs_at(step).to_vec();
-            if !self.try_pin(&mut state, &needs) {
-                end = step;
-                break;
+    pub fn is_held(&self) -> bool {
+        self.held
+    }
+
+    /// Waits until step `first` can run, and pins as many steps after it as are ready, up to `limit`.
+    pub fn acquire(&mut self, first: usize, limit: usize) -> Result<Gate<'_>> {
+        let engine = self.engine.clone();
+        let mut state = engine.lock();
+        let end = if self.held {
+            self.end_of_held_piece(&state, limit)
+        } else {
+            state.wait_out_eviction();
+            if !self.demand(&mut state, first)? {
+                return Ok(Gate::Undecided);
             }
-            self.take(&mut state, needs);
-        }
-        engine.pump(&mut state);
+            self.pin_ready_steps(&mut state, limit)
+        };
+        let has_pins = state.passes.get(self.id).pinned().next().is_some();
+        let crowded = state.costs.compute_threads >= state.costs.cores
+            && (state.table.totals().unfilled > 0 || state.look_ahead());
+        // A piece that begins during an eviction is short already, and has to get somewhere.
+        let stop = (has_pins && !state.evictions.is_running()).then_some(&self.engine.stop_graphs);
+        drop(state);
         self.running_since = Some((Instant::now(), thread_time()));
-        Ok(Gate::Open { end, pinned: !self.pinned.is_empty() || end < limit })
+        Ok(Gate::Open(Piece { end, pinned: has_pins || end < limit, crowded, stop }))
     }
 
-    /// Replaces each need that is still to come with what `decide` gives for it, if anything.
-    pub fn revise(&mut self, mut decide: impl FnMut(&Need) -> Option<Vec<Need>>) {
-        let mut state = self.engine.lock();
-        state.drop_claims(self.id);
-        let progress = state.passes.get_mut(&self.id).expect("a running pass");
-        let rest = progress.needs.split_off(progress.next);
-        progress.needs.extend(rest.into_iter().flat_map(|need| decide(&need).unwrap_or_else(|| vec![need])));
+    /// Replaces the undecided needs of steps that are still to come.
+    pub fn decide(&mut self, steps: Vec<(usize, Vec<Need>)>) {
+        let State { passes, table, .. } = &mut *self.engine.lock();
+        steps.into_iter().for_each(|(step, needs)| passes.get_mut(self.id).decide(step, needs, table));
     }
 
-    /// Lets go of the steps that have run.
-    pub fn release(&mut self) {
+    /// Ends a piece, of which the steps before `end` have run.
+    pub fn release(&mut self, end: usize) {
         let Some((start, start_on_core)) = self.running_since.take() else { return };
-        let (end, on_core) = (Instant::now(), thread_time() - start_on_core);
+        let (now, on_core) = (Instant::now(), thread_time() - start_on_core);
         let mut state = self.engine.lock();
-        if let Some(last) = self.pinned.last().filter(|_| self.purpose != Purpose::Transfer) {
+        let last = state.passes.get(self.id).pinned().rfind(|need| need.step < end);
+        if let Some(last) = last.filter(|_| self.kind != PassKind::Transfer) {
             // Time lost to restore threads is not part of what the steps cost.
-            let on_device = state.region(last.units.region).memory.is_device();
-            self.compute_seconds += if on_device { (end - start).as_secs_f64() } else { on_core };
-            let layer = state.layer_of(last);
-            state.timeline.record(Activity::Compute, layer, start..end, 0);
+            let on_cpu = state.table.region(last.units.region).capabilities.computes_on_cpu;
+            self.compute_seconds += if on_cpu { on_core } else { (now - start).as_secs_f64() };
+            let layer = last.layer(&state.table);
+            state.timeline.record(Activity::Compute, layer, start..now, 0);
         }
-        state.unpin(&self.pinned);
-        state.empty(&std::mem::take(&mut self.borrowed));
-        state.offer_as_victims(&self.pinned);
-        self.pinned.clear();
-        self.pinned_on_host = 0;
-        self.engine.pump(&mut state);
-        self.engine.changed.notify_all();
+        if !self.borrowed.is_empty() {
+            state.mover().empty(&std::mem::take(&mut self.borrowed));
+        }
+        state.unpin_done(self.id, end);
+        if !self.held {
+            state.rewind(self.id);
+        }
     }
 
-    /// Pins the units of `needs`, and waits until they are all there.
-    ///
-    /// A pass never waits for room while it has pins, so two passes under one budget cannot deadlock.
-    fn demand<'a>(&mut self, engine: &'a Arc<Engine>, mut state: Guard<'a>, needs: &[Need]) -> Result<Guard<'a>> {
-        let mut stalled_since = None;
+    fn end_of_held_piece(&self, state: &State, limit: usize) -> usize {
+        let mut pinned = state.passes.get(self.id).pinned().filter(|_| state.evictions.is_running());
+        let Some(first) = pinned.next() else { return limit };
+        let next_layer =
+            pinned.find(|need| need.step > first.step && need.layer(&state.table) != first.layer(&state.table));
+        next_layer.map_or(limit, |need| need.step.min(limit))
+    }
+
+    /// Pins the needs of `step`, if it has any, and waits until they are met. `false` if they are undecided.
+    fn demand(&mut self, state: &mut Guard<'_>, step: usize) -> Result<bool> {
+        // An app's callback can skip the rest of a split.
+        while state.passes.get(self.id).next().is_some_and(|(next, _)| next < step) {
+            state.pin_next(self.id);
+            state.unpin_done(self.id, step);
+        }
+        let next = state.passes.get(self.id).next().filter(|&(next, _)| next == step);
+        let Some(needs) = next.map(|(_, needs)| needs.to_vec()) else { return Ok(true) };
         loop {
-            state.pin(needs);
-            let outcome;
-            (state, outcome) = self.fetch(engine, state, needs, &mut stalled_since);
+            let lacks = !lacking(&needs, &state.table).is_empty() || state.excess(0) > 0;
+            if lacks || state.admission.turns.any_making_room() {
+                state.begin_making_room();
+            }
+            if needs.iter().any(|need| need.undecided && !need.is_met(&state.table)) {
+                return Ok(false);
+            }
+            state.pin_next(self.id);
+            let outcome = self.meet(state, &needs);
             if matches!(outcome, Ok(true)) {
-                if let (Some(start), Some(need)) = (stalled_since, needs.first()) {
-                    let layer = state.layer_of(need);
-                    state.note_stall(layer, start);
-                }
-                return Ok(state);
+                state.note_use(&needs);
+                return outcome;
             }
-            state.unpin(needs);
-            if outcome.is_err() || state.evicting {
-                engine.changed.notify_all();
-            }
+            state.rewind(self.id);
             outcome?;
-            if state.units().any(|(_, _, unit)| !unit.is_idle()) {
-                state = engine.wait(state);
+        }
+    }
+
+    /// One try at meeting `needs`, which are pinned. It ends the turn to make room, which the caller has taken if
+    /// anything is lacking. `false` if a restore that began earlier has failed, perhaps for a cause that has since gone.
+    fn meet(&mut self, state: &mut Guard<'_>, needs: &[Need]) -> Result<bool> {
+        let with = |table: &UnitTable, residence| select(needs, table, |_, unit| unit.residence == residence);
+        let stalled_since = (!needs.iter().all(|need| need.needs_no_restore(&state.table))).then(Instant::now);
+        let mut ours = with(&state.table, Residence::Queued);
+        state.enqueue(&ours, Priority::Demand);
+        if state.is_making_room() {
+            let committed = state.make_room(
+                Some(self.id),
+                |mover| mover.commit_cost(&lacking(needs, &mover.table)),
+                |mover| {
+                    let absent = with(&mover.table, Residence::Absent);
+                    let empty =
+                        select(needs, &mover.table, |need, unit| need.write && unit.residence == Residence::Empty);
+                    mover.commit_absent(&absent, Priority::Demand)?;
+                    ours.extend(absent);
+                    mover.commit_empty(&empty)?;
+                    self.borrowed.extend(empty.into_iter().filter(|_| self.kind == PassKind::Shift));
+                    // Another thread may have committed some while this one waited.
+                    let queued = with(&mover.table, Residence::Queued);
+                    mover.enqueue(&queued, Priority::Demand);
+                    Ok(())
+                },
+            );
+            state.end_making_room();
+            committed?;
+        }
+
+        if !needs.iter().all(|need| need.is_met(&state.table)) {
+            let needs: Arc<[Need]> = needs.into();
+            // A pinned unit that is absent again is one whose restore has failed.
+            let has_failed = |unit: &Unit| unit.residence == Residence::Absent;
+            state.restore_until(move |State { table, .. }| {
+                needs.iter().all(|need| need.is_met(table))
+                    || needs.iter().any(|need| !need.undecided && table[&need.units].iter().any(has_failed))
+            });
+        }
+        let failed = with(&state.table, Residence::Absent);
+        if let Some(failure) =
+            failed.iter().filter(|id| ours.contains(id)).find_map(|&id| state.table[id].failure.clone())
+        {
+            return Err(*failure);
+        }
+        if let (Some(start), Some(need)) = (stalled_since, needs.first()) {
+            let layer = need.layer(&state.table);
+            state.note_stall(layer, start);
+        }
+        Ok(failed.is_empty())
+    }
+
+    /// Pins later steps for as long as that takes no waiting, and the pass need not let go first.
+    /// Returns the first step that may not run.
+    fn pin_ready_steps(&mut self, state: &mut Guard<'_>, limit: usize) -> usize {
+        let by_layer = matches!(self.kind, PassKind::LongBatch | PassKind::Shift);
+        loop {
+            let (progress, table) = (state.passes.get(self.id), &state.table);
+            let Some((step, needs)) = progress.next().filter(|&(step, _)| step < limit) else { return limit };
+            let layers = progress.pinned().next_back().zip(needs.first());
+            let new_layer = by_layer && layers.is_some_and(|(last, next)| last.layer(table) != next.layer(table));
+            let wanted_back = state.evictions.is_running() || state.admission.turns.any_making_room();
+            if new_layer || wanted_back {
+                return step;
+            }
+            if needs.iter().all(|need| need.is_met(table)) {
+                state.pin_and_use_next(self.id);
+            } else if !needs.iter().all(|need| need.needs_no_restore(table)) || !self.commit_next_blocks(state) {
+                return step;
             }
         }
     }
 
-    /// One try at meeting `needs`, whose units are pinned. `false` if others have to let go first.
-    fn fetch<'a>(
-        &mut self,
-        engine: &'a Arc<Engine>,
-        mut state: Guard<'a>,
-        needs: &[Need],
-        stalled_since: &mut Option<Instant>,
-    ) -> (Guard<'a>, Result<bool>) {
-        let is_met = |state: &State| needs.iter().all(|need| state.is_met(need));
-        if !is_met(&state) {
-            stalled_since.get_or_insert_with(Instant::now);
-        }
-        let outcome;
-        (state, outcome) = engine.make_room(state, needs);
-        if !matches!(outcome, Ok(true)) {
-            return (state, outcome);
-        }
-        if let Err(error) = self.commit_blocks(&mut state, needs) {
-            return (state, Err(error));
-        }
-        if is_met(&state) {
-            return (state, Ok(true));
-        }
-
-        // A restore that began earlier may fail for a cause that has since gone, so it gets another try.
-        let began_earlier = state.select(needs, |_, unit| unit.residence == Residence::Loading);
-        let absent = state.select(needs, |_, unit| unit.residence == Residence::Absent);
-        if let Err(error) = state.commit(&absent, Fill::Restore) {
-            return (state, Err(error));
-        }
-        let queued = state.select(needs, |_, unit| unit.residence == Residence::Queued);
-        state.enqueue(&queued, Priority::Demand);
-        engine.pump(&mut state);
-        if let Err(error) = engine.wake_worker(&mut state) {
-            return (state, Err(error));
-        }
-
-        // A pinned unit that is absent again is one whose restore has failed.
-        let failed = |state: &State| state.select(needs, |_, unit| unit.residence == Residence::Absent);
-        state = engine.wait_while(state, |state| !is_met(state) && failed(state).is_empty());
-        let ours = failed(&state).into_iter().find(|id| !began_earlier.contains(id));
-        let failure = ours.and_then(|id| state[id].failure.clone());
-        let outcome = failure.map_or(Ok(is_met(&state)), |failure| Err(*failure));
-        (state, outcome)
-    }
-
-    /// Pins a later step's units if that takes no waiting, and the pass need not let go first.
-    fn try_pin(&mut self, state: &mut State, needs: &[Need]) -> bool {
-        let new_layer = self.pinned.last().is_some_and(|last| state.layer_of(last) != state.layer_of(&needs[0]));
-        let long_enough =
-            matches!(self.purpose, Purpose::Prefill | Purpose::Update) || self.pinned_on_host > MOST_PINNED;
-        let lets_go = state.evicting || (new_layer && long_enough);
-        let ready = !lets_go
-            && needs.iter().all(|need| state.is_met(need))
-            && (state.budget.is_none() || state.has_room(state.commit_cost(&state.lacking(needs))))
-            && self.commit_blocks(state, needs).is_ok();
-        if ready {
-            state.pin(needs);
-        }
-        ready
-    }
-
-    /// Gives memory to the empty blocks that are about to be written.
-    fn commit_blocks(&mut self, state: &mut State, needs: &[Need]) -> Result<()> {
-        let empty = state.select(needs, |need, unit| need.write && unit.residence == Residence::Empty);
-        state.commit(&empty, Fill::Zeros)?;
-        if self.purpose == Purpose::Update {
-            self.borrowed.extend(empty);
-        }
-        Ok(())
-    }
-
-    /// Moves on past `needs`, which are pinned and met.
-    fn take(&mut self, state: &mut State, needs: Vec<Need>) {
-        for need in needs {
-            let progress = state.passes.get_mut(&self.id).expect("a running pass");
-            let was_claimed = progress.next < progress.claimed && !need.undecided;
-            progress.next += 1;
-            progress.claimed = progress.claimed.max(progress.next);
-            if was_claimed {
-                state[&need.units].iter_mut().for_each(|unit| unit.claims -= 1);
-            }
-            if need.write {
-                need.units.ids().for_each(|id| state.drop_copies(id));
-            }
-            state.note_use(&need);
-            let region = state.region(need.units.region);
-            if !region.memory.is_device() {
-                self.pinned_on_host += region.bytes(need.units.range.clone());
-            }
-            self.pinned.push(need);
-        }
+    /// Gives memory to the empty blocks that the next step writes, if there is room. Returns whether it did.
+    fn commit_next_blocks(&mut self, state: &mut Guard<'_>) -> bool {
+        let mut mover = state.mover();
+        let needs = mover.passes.get(self.id).next().map_or(&[][..], |(_, needs)| needs);
+        let empty = select(needs, &mover.table, |need, unit| need.write && unit.residence == Residence::Empty);
+        // A shift pins each borrowed block as soon as it has it, so that nothing else sees it.
+        let may_commit =
+            !empty.is_empty() && self.kind != PassKind::Shift && mover.excess(mover.commit_cost(&empty)) == 0;
+        // A failure is met again, and reported, when the step's turn comes.
+        may_commit && mover.commit_empty(&empty).is_ok()
     }
 }
 
 impl Drop for Pass {
     fn drop(&mut self) {
-        self.release();
+        self.release(usize::MAX);
         let mut state = self.engine.lock();
-        state.drop_claims(self.id);
-        state.passes.remove(&self.id);
+        let State { passes, table, .. } = &mut *state;
+        let progress = passes.end(self.id, table);
+        state.discard(progress);
         state.contexts.note_activity();
-        if self.purpose == Purpose::Question {
-            state.meter.note_question(self.compute_seconds);
-        }
-        if state.queue.workers > 0 {
-            self.engine.work.notify_all();
+        if self.kind == PassKind::ShortBatch {
+            state.costs.note_short_batch(self.compute_seconds);
         }
     }
 }
 
+impl Guard<'_> {
+    /// Waiting out one eviction, and no more, lets a decode advance through a stream of them.
+    fn wait_out_eviction(&mut self) {
+        let seen = self.evictions.finished();
+        self.wait_until(move |state| !state.evictions.is_running() || state.evictions.finished() != seen);
+    }
+}
+
 impl State {
+    fn pin_next(&mut self, pass: PassId) {
+        self.passes.get_mut(pass).pin_next(&mut self.table);
+    }
+
+    fn pin_and_use_next(&mut self, pass: PassId) {
+        self.pin_next(pass);
+        let now = self.heat_now();
+        self.passes.get(pass).last_pinned().iter().for_each(|need| note_use(need, now, &mut self.table));
+    }
+
+    fn unpin_done(&mut self, pass: PassId, end: usize) {
+        self.passes.get_mut(pass).unpin_done(end, &mut self.table);
+    }
+
+    fn rewind(&mut self, pass: PassId) {
+        self.passes.get_mut(pass).rewind(&mut self.table);
+    }
+
+    /// It grows with each pass, which fades all earlier uses at no cost.
+    fn heat_now(&self) -> f64 {
+        1.0 + self.passes.begun() as f64 * HEAT_PER_PASS
+    }
+
+    fn note_use(&mut self, needs: &[Need]) {
+        let now = self.heat_now();
+        needs.iter().for_each(|need| note_use(need, now, &mut self.table));
+    }
+
     fn note_stall(&mut self, layer: Layer, start: Instant) {
-        self.meter.stalled += start.elapsed();
+        self.costs.stalled += start.elapsed();
         self.timeline.record(Activity::Stall, layer, start..Instant::now(), 0);
+    }
+}
+
+/// Drops the copies of what a met need is about to write, and warms the experts or rows that it reads.
+fn note_use(need: &Need, now: f64, table: &mut UnitTable) {
+    if need.write {
+        table.update(&need.units, Unit::drop_copies);
+    } else if !need.undecided && matches!(need.kind(table), Kind::Expert | Kind::Lookup) {
+        table.update_usage(&need.units, |usage| usage.heat = now + (usage.heat - now).exp().ln_1p());
     }
 }

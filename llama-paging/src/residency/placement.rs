@@ -3,10 +3,10 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
-use super::{Kind, Part, State, Unit, UnitId};
-use crate::codec::Format;
+use super::State;
+use super::parts::unit::Unit;
+use crate::layout::{Format, Kind, Layer, Part, UnitId};
 use crate::planner::{self, Costs, Item, Tier};
-use crate::stats::Layer;
 
 /// What the planner is given, and the units behind each item.
 struct Inventory {
@@ -34,7 +34,7 @@ impl Member<'_> {
 impl State {
     /// Describes the dense weights and KV for which `include` holds. Each layer is a stage.
     fn inventory(&self, compress: bool, include: impl Fn(UnitId) -> bool) -> Inventory {
-        let units = self.units().filter(|&(id, part, _)| !part.is_sparse() && include(id));
+        let units = self.table.iter().filter(|&(id, part, _)| !part.is_sparse() && include(id));
         let mut units: Vec<_> =
             units.filter_map(|(id, part, unit)| Some(Member { id, part, unit, tier: unit.tier()? })).collect();
         // Within a layer, the first weights are needed before the KV.
@@ -50,22 +50,21 @@ impl State {
             items.push(item);
             members.push(group.iter().map(|member| member.id).collect());
         }
-        Inventory { items, members, costs: self.meter.costs(stages.iter().map(|&(_, bytes)| bytes)) }
+        Inventory { items, members, costs: self.costs.costs(stages.iter().map(|&(_, bytes)| bytes)) }
     }
 
     fn item(&self, stage: usize, group: &[Member<'_>], compress: bool) -> Item {
         let (first, mut item, mut compressed) = (&group[0], Item::new(stage, 0), 0);
-        for &Member { part, unit, .. } in group {
-            let size_in =
-                |tier| self.meter.encoded_size(self.format_in(tier, part, unit), part.bytes(), unit.used_cells);
+        for &Member { id, part, unit, .. } in group {
+            let size_in = |tier| self.costs.encoded_size(self.format_in(tier, id), part.bytes(), unit.used_cells);
             item.bytes += part.bytes();
             item.flash_bytes +=
                 unit.slot.as_ref().map_or(size_in(Tier::Flash), |slot| slot.address.padded_len() as u64);
-            item.flash_decodes |= !matches!(self.format_in(Tier::Flash, part, unit), Format::Raw | Format::Lz4);
+            item.flash_decodes |= !matches!(self.format_in(Tier::Flash, id), Format::Raw | Format::Lz4);
             compressed += if unit.blob.is_some() { unit.blob_bytes() } else { size_in(Tier::Compressed) };
         }
         if first.tier == Tier::Resident {
-            item.bytes += self.region(first.id.region).memory.slack(first.part.extent.offset);
+            item.bytes += self.table.region(first.id.region).memory.slack(first.part.extent.offset);
         }
         let may_compress = first.tier == Tier::Compressed || (compress && first.part.kv().is_some());
         Item { now: first.tier, compressed_bytes: may_compress.then_some(compressed), ..item }
@@ -73,10 +72,13 @@ impl State {
 
     /// Looked-up rows, then experts from the coldest: about `bytes` of them.
     fn sparse_victims(&self, bytes: u64) -> Vec<(UnitId, Tier)> {
-        let held = self.units().filter(|(_, part, unit)| part.is_sparse() && unit.is_committed() && unit.is_idle());
+        let held = self
+            .table
+            .iter()
+            .filter(|&(id, part, unit)| part.is_sparse() && unit.is_committed() && self.table.is_idle(id));
         let mut held: Vec<_> = held
             .filter(|(_, _, unit)| unit.on_flash())
-            .map(|(id, part, unit)| (part.kind == Kind::Expert, unit.heat.to_bits(), Reverse(id)))
+            .map(|(id, part, unit)| (part.kind == Kind::Expert, unit.usage.heat.to_bits(), Reverse(id)))
             .collect();
         held.sort_unstable();
         let (mut moves, mut total) = (Vec::new(), 0);
@@ -84,7 +86,7 @@ impl State {
             if total >= bytes {
                 break;
             }
-            total += self.part(id).bytes();
+            total += self.table.part(id).bytes();
             moves.push((id, Tier::Flash));
         }
         moves
@@ -98,17 +100,17 @@ impl State {
             return sparse;
         }
         let Inventory { items, members, costs } =
-            self.inventory(compress, |id| self[id].is_idle() && (can_write || self[id].on_flash()));
+            self.inventory(compress, |id| self.table.is_idle(id) && (can_write || self.table[id].on_flash()));
         let movable: u64 = items.iter().map(|item| item.bytes_in(item.now)).sum();
         let plan = planner::plan(&items, &costs, movable.saturating_sub(excess));
         let moved = (items.iter().zip(plan.tiers).zip(members)).filter(|((item, tier), _)| *tier != item.now);
         moved.flat_map(|((_, tier), members)| members.into_iter().map(move |id| (id, tier))).collect()
     }
 
-    /// The time to the next first token, from where everything is now. The meter later compares it with the real one.
+    /// The time to the next first token, from where everything is now. The cost model later compares it with the real one.
     pub(super) fn forecast_return(&mut self) -> Duration {
         let Inventory { items, costs, .. } = self.inventory(false, |_| true);
         let tiers: Vec<_> = items.iter().map(|item| item.now).collect();
-        self.meter.expect_return(planner::predict(&items, &costs, &tiers), costs.compute.iter().sum())
+        self.costs.expect_return(planner::predict(&items, &costs, &tiers), costs.compute.iter().sum())
     }
 }

@@ -3,13 +3,16 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::sync::{Mutex, thread};
-use super::{Engine, Guard, Origin, Part, Residence, State, Unit, UnitId, Units};
-use crate::codec::{BLOCK_TOKENS, Format};
+use super::lock::Guard;
+use super::mover::Mover;
+use super::parts::unit::Residence;
+use super::sync::{self, Mutex};
+use super::{Engine, State};
 use crate::config::KvCodec;
 use crate::error::{PagerError, Result, catch_panic};
+use crate::layout::{BLOCK_TOKENS, Format, UnitId, Units};
 use crate::planner::Tier;
-use crate::restore::{Recipe, SaveJob};
+use crate::restore::{Origin, Recipe, SaveJob};
 
 /// What to do with a unit.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -20,26 +23,27 @@ pub(super) enum Move {
 }
 
 /// With fewer threads, flash waits between one write and the next.
-const LEAST_WRITERS: usize = 4;
+const MIN_WRITERS: usize = 4;
 
 impl State {
     /// The lossy format that a unit may be given, if any.
-    pub(super) fn lossy_format(&self, part: &Part, unit: &Unit) -> Option<Format> {
-        let (codec, block) = (self.config()?.kv_codec, part.kv()?);
+    fn lossy_format(&self, id: UnitId) -> Option<Format> {
+        let (codec, block, unit) = (self.config()?.kv_codec, self.table.part(id).kv()?, &self.table[id]);
         // Attention leans on the first tokens and the latest, and four bits are too few for them.
-        let spared = codec == KvCodec::Q4 && (block.first_of_stream || !unit.aged);
+        let spared = codec == KvCodec::Q4 && (block.first_of_stream || !self.table.is_aged(id));
         codec.lossy_format().filter(|_| block.is_f16 && unit.is_full() && !unit.degraded && !spared)
     }
 
     /// The format that a unit is likely to have in `tier`.
-    pub(super) fn format_in(&self, tier: Tier, part: &Part, unit: &Unit) -> Format {
-        match self.recipe(tier, part, unit) {
+    pub(super) fn format_in(&self, tier: Tier, id: UnitId) -> Format {
+        match self.recipe(tier, id) {
             Recipe::Reuse(origin) => origin.format(),
             Recipe::Encode { lossy, exact } => lossy.unwrap_or(exact),
         }
     }
 
-    fn recipe(&self, tier: Tier, part: &Part, unit: &Unit) -> Recipe {
+    fn recipe(&self, tier: Tier, id: UnitId) -> Recipe {
+        let (part, unit) = (self.table.part(id), &self.table[id]);
         match unit.origin() {
             Some(origin @ Origin::Blob(_)) => return Recipe::Reuse(origin),
             Some(origin) if tier == Tier::Flash || origin.format().is_lossy() => return Recipe::Reuse(origin),
@@ -49,28 +53,30 @@ impl State {
             Format::Raw
         } else if (1..BLOCK_TOKENS * 3 / 4).contains(&usize::from(unit.used_cells)) {
             Format::Lz4 // The rest of the block is zeros.
-        } else if tier == Tier::Compressed || self.meter.lossless_pays_on_flash() {
+        } else if tier == Tier::Compressed || self.costs.lossless_pays_on_flash() {
             Format::Lossless
         } else {
             Format::Raw
         };
-        Recipe::Encode { lossy: self.lossy_format(part, unit), exact }
+        Recipe::Encode { lossy: self.lossy_format(id), exact }
     }
 
     /// Whether a move can go ahead, and has to make a copy first.
     fn needs_copy(&self, id: UnitId, action: Move) -> bool {
-        self.get(id).filter(|unit| unit.is_idle()).is_some_and(|unit| match (action, unit.residence) {
+        self.table.get(id).filter(|_| self.table.is_idle(id)).is_some_and(|unit| match (action, unit.residence) {
             (_, Residence::Empty) | (Move::To(Tier::Resident), _) => false,
             (Move::To(Tier::Compressed), residence) => residence == Residence::Resident && unit.blob.is_none(),
             _ => !unit.on_flash(),
         })
     }
+}
 
+impl Mover<'_, '_> {
     /// Makes the moves whose copies exist, and skips units that are in use.
-    fn finish_moves(&mut self, moves: &[(UnitId, Move)]) {
+    pub(super) fn finish_moves(&mut self, moves: &[(UnitId, Move)]) {
         let (mut released, mut blobs) = (Vec::new(), Vec::new());
         for &(id, action) in moves {
-            let Some(unit) = self.get(id).filter(|unit| unit.is_idle()) else { continue };
+            let Some(unit) = self.table.get(id).filter(|_| self.table.is_idle(id)) else { continue };
             let (release, drop_blob) = match action {
                 Move::To(Tier::Compressed) => (unit.blob.is_some(), false),
                 Move::To(Tier::Flash) => (unit.has_copy(), unit.on_flash()),
@@ -79,8 +85,8 @@ impl State {
             released.extend((release && unit.is_committed()).then_some(id));
             blobs.extend(drop_blob.then_some(id));
         }
+        blobs.into_iter().for_each(|id| self.table.update(&id.alone(), |unit| unit.blob = None));
         self.release(&released);
-        blobs.into_iter().for_each(|id| self.set_blob(id, None));
     }
 }
 
@@ -97,143 +103,146 @@ struct Backlog {
     failure: Option<PagerError>,
 }
 
-impl Engine {
+impl Guard<'_> {
     /// Moves units to lower tiers, those that have a copy first. A unit whose copy cannot be made
     /// stays, and the failure is returned. Without `can_write`, no copy is tried on flash.
-    pub(super) fn move_down<'a>(
-        self: &'a Arc<Self>,
-        mut state: Guard<'a>,
-        moves: Vec<(UnitId, Tier)>,
-        can_write: bool,
-    ) -> (Guard<'a>, Option<PagerError>) {
+    pub(super) fn move_down(&mut self, moves: Vec<(UnitId, Tier)>, can_write: bool) -> Option<PagerError> {
         let mut moves: Vec<_> = moves.into_iter().map(|(id, tier)| (id, Move::To(tier))).collect();
         moves.sort_unstable_by_key(|&(id, _)| id);
-        state.finish_moves(&moves);
-        moves.retain(|&(id, action)| state.needs_copy(id, action) && (can_write || action != Move::To(Tier::Flash)));
-        if moves.is_empty() {
-            return (state, None);
-        }
-        drop(state);
-        let failure = self.make_copies(moves).err();
-        (self.lock(), failure)
+        self.mover().finish_moves(&moves);
+        moves.retain(|&(id, action)| self.needs_copy(id, action) && (can_write || action != Move::To(Tier::Flash)));
+        self.make_copies(moves).err()
     }
 
     /// Writes those of `ids`, which are sorted, that have changed. Waits for any that are being used.
-    pub(super) fn write_out(self: &Arc<Self>, mut ids: Vec<UnitId>) -> Result<()> {
-        let mut state = self.lock();
+    /// Nothing is written once the pager is gone.
+    pub(super) fn write_out(&mut self, mut ids: Vec<UnitId>) -> Result<()> {
+        let is_due =
+            |state: &State, id| state.settings.is_some() && state.table.get(id).is_some_and(|unit| unit.is_dirty());
         loop {
-            ids.retain(|&id| state.get(id).is_some_and(|unit| unit.residence != Residence::Empty && !unit.on_flash()));
-            let ready: Vec<_> = ids.iter().filter(|&&id| state[id].is_idle()).map(|&id| (id, Move::Write)).collect();
-            if ids.is_empty() {
-                return Ok(());
-            } else if ready.is_empty() {
-                state = self.wait(state);
-            } else {
-                drop(state);
-                self.make_copies(ready)?;
-                state = self.lock();
+            ids.retain(|&id| is_due(self, id));
+            let Some(&first) = ids.first() else { return Ok(()) };
+            let ready: Vec<_> = ids.iter().filter(|&&id| self.table.is_idle(id)).map(|&id| (id, Move::Write)).collect();
+            if ready.is_empty() {
+                self.wait_until(move |state| !is_due(state, first) || state.table.is_idle(first));
             }
+            self.make_copies(ready)?;
         }
     }
 
-    pub fn flush(self: &Arc<Self>) -> Result<()> {
-        let all = self.lock().units().map(|(id, ..)| id).collect();
-        self.write_out(all)
-    }
-
     /// `moves` are sorted by unit.
-    fn make_copies(self: &Arc<Self>, moves: Vec<(UnitId, Move)>) -> Result<()> {
-        let helpers = (self.lock().meter.cores.max(LEAST_WRITERS) - 1).min(moves.len() / 4);
+    fn make_copies(&mut self, moves: Vec<(UnitId, Move)>) -> Result<()> {
+        if moves.is_empty() {
+            return Ok(());
+        }
+        let helpers =
+            if self.activity.closed { 0 } else { (self.costs.cores.max(MIN_WRITERS) - 1).min(moves.len() / 4) };
         let backlog = Arc::new(Mutex::new(Backlog { moves: moves.into(), failure: None }));
         let work = {
-            let (engine, backlog) = (self.clone(), backlog.clone());
+            let (engine, backlog) = (self.engine().clone(), backlog.clone());
             move || engine.work_through(&backlog)
         };
-        let spawn = |_| thread::Builder::new().name("paging-save".into()).spawn(work.clone()).ok();
-        let helpers: Vec<_> = (0..helpers).filter_map(spawn).collect();
-        work();
-        helpers.into_iter().for_each(|helper| drop(helper.join()));
-        let failure = backlog.lock().ok().and_then(|mut backlog| backlog.failure.take());
-        failure.map_or(Ok(()), Err)
+        self.unlocked(|| {
+            let helpers: Vec<_> = (0..helpers).filter_map(|_| sync::spawn("paging-save", work.clone())).collect();
+            work();
+            let helpers_ended = helpers.into_iter().filter_map(|helper| helper.join().err()).count() == 0;
+            let failure = backlog.lock().ok().filter(|_| helpers_ended).map(|mut backlog| backlog.failure.take());
+            failure.ok_or(PagerError::Internal("a thread that saves KV panicked".into()))?.map_or(Ok(()), Err)
+        })
+    }
+
+    /// Takes a job's worth off the front of `moves`, and marks its units.
+    pub(super) fn claim_copy_job(&mut self, moves: &mut VecDeque<(UnitId, Move)>) -> Option<ClaimedCopy> {
+        let (units, action) = loop {
+            let &(first, action) = moves.front().filter(|_| self.settings.is_some())?;
+            if !self.needs_copy(first, action) {
+                self.mover().finish_moves(&[moves.pop_front()?]);
+                continue;
+            }
+            let listed = |id: UnitId| moves.get(id.index - first.index) == Some(&(id, action));
+            match self.grow_job(first, |id| listed(id) && self.needs_copy(id, action)) {
+                Some(units) => break (units, action),
+                None => self.wait_until(move |state| {
+                    !state.needs_copy(first, action) || state.grow_job(first, |_| false).is_some()
+                }),
+            }
+        };
+        moves.drain(..units.range.len());
+
+        let region = self.table.region(units.region).clone();
+        let tier = if let Move::To(tier) = action { tier } else { Tier::Flash };
+        let follows = region.parts[units.range.start].kv().is_some_and(|block| block.position > 0);
+        let before = follows.then(|| UnitId { region: units.region, index: units.range.start - 1 });
+        let job = SaveJob {
+            first: units.range.start,
+            recipes: units.ids().map(|id| self.recipe(tier, id)).collect(),
+            store: self.store().filter(|_| tier == Tier::Flash),
+            after: before.and_then(|id| self.table[id].slot.clone()),
+            region,
+        };
+        self.table.update_usage(&units, |usage| usage.saving = true);
+        self.staging.reserve(job.region.staging(units.range.clone()));
+        self.activity.saves += 1;
+        Some(ClaimedCopy { units, action, job })
+    }
+
+    pub(super) fn run_copy_job(&mut self, ClaimedCopy { units, action, job }: ClaimedCopy) -> Result<()> {
+        let staging = job.region.staging(units.range.clone());
+        let copies = self.unlocked(move || catch_panic(|| job.run()));
+
+        // A blob is added to the books, and its unit's memory taken off them, in one turn.
+        let mut mover = self.mover();
+        mover.table.update_usage(&units, |usage| usage.saving = false);
+        let outcome = copies.map(|copies| {
+            let unwanted: Vec<_> = units.ids().zip(copies).filter_map(|(id, copy)| mover.note_copy(id, copy)).collect();
+            mover.finish_moves(&units.ids().map(|id| (id, action)).collect::<Vec<_>>());
+            unwanted
+        });
+        mover.staging.unreserve(staging);
+        mover.activity.saves -= 1;
+        drop(mover);
+        outcome.map(|unwanted| self.discard(unwanted))
+    }
+}
+
+impl State {
+    /// Gives a unit its new copy, or returns it if the unit has no use for it.
+    fn note_copy(&mut self, id: UnitId, copy: Origin) -> Option<Origin> {
+        let (format, bytes) = (copy.format(), self.table.part(id).bytes());
+        match &copy {
+            Origin::Slot(slot) => {
+                self.costs.bytes_written += slot.address.padded_len() as u64;
+                self.costs.note_encoded(format, bytes, slot.address.padded_len() as u64);
+                self.table.update(&id.alone(), |unit| unit.slot = Some(slot.clone()));
+            }
+            // A call may have come to read the unit meanwhile, and then it stays as it is.
+            Origin::Blob(blob) if self.table.is_idle(id) => {
+                self.costs.note_encoded(format, bytes, blob.bytes.footprint());
+                self.table.update(&id.alone(), |unit| unit.blob = Some(blob.clone()));
+            }
+            _ => return Some(copy),
+        }
+        None
+    }
+}
+
+impl Engine {
+    pub fn flush(self: &Arc<Self>) -> Result<()> {
+        let mut state = self.lock();
+        let dirty = state.table.iter().filter(|(_, _, unit)| unit.is_dirty()).map(|(id, ..)| id).collect();
+        state.write_out(dirty)
     }
 
     fn work_through(self: &Arc<Self>, backlog: &Mutex<Backlog>) {
         while let Ok(mut shared) = backlog.lock() {
-            let Some(job) = self.claim_copy_job(&mut shared.moves) else { return };
+            let Some(job) = self.lock().claim_copy_job(&mut shared.moves) else { return };
             drop(shared);
-            let action = job.action;
-            if let (Err(error), Ok(mut shared)) = (self.run_copy_job(job), backlog.lock()) {
+            let (action, outcome) = (job.action, self.lock().run_copy_job(job));
+            if let (Err(error), Ok(mut shared)) = (outcome, backlog.lock()) {
                 // The rest of its kind would fail in the same way.
                 shared.moves.retain(|&(_, other)| other != action);
                 shared.failure.get_or_insert(error);
             }
         }
-    }
-
-    /// Takes a job's worth off the front of `moves`, and marks its units.
-    pub(super) fn claim_copy_job(&self, moves: &mut VecDeque<(UnitId, Move)>) -> Option<ClaimedCopy> {
-        let mut state = self.lock();
-        let (units, action) = loop {
-            let &(first, action) = moves.front()?;
-            if !state.needs_copy(first, action) {
-                state.finish_moves(&[moves.pop_front()?]);
-                continue;
-            }
-            let listed = |id: UnitId| moves.get(id.index - first.index) == Some(&(id, action));
-            match state.grow_job(first, |id| listed(id) && state.needs_copy(id, action)) {
-                Some(units) => break (units, action),
-                None => state = self.wait(state),
-            }
-        };
-        moves.drain(..units.range.len());
-
-        let region = state.region(units.region).clone();
-        let tier = if let Move::To(tier) = action { tier } else { Tier::Flash };
-        let before = units
-            .range
-            .start
-            .checked_sub(1)
-            .filter(|_| region.parts[units.range.start].kv().is_some_and(|block| block.position > 0));
-        let job = SaveJob {
-            first: units.range.start,
-            recipes: units.ids().map(|id| state.recipe(tier, state.part(id), &state[id])).collect(),
-            store: state.settings.as_ref().filter(|_| tier == Tier::Flash).map(|settings| settings.store.clone()),
-            after: before.and_then(|index| state[UnitId { region: units.region, index }].slot.clone()),
-            region,
-        };
-        state[&units].iter_mut().for_each(|unit| unit.saving = true);
-        state.staging.reserve(job.region.staging(units.range.clone()));
-        Some(ClaimedCopy { units, action, job })
-    }
-
-    pub(super) fn run_copy_job(self: &Arc<Self>, ClaimedCopy { units, action, job }: ClaimedCopy) -> Result<()> {
-        let copies = catch_panic(|| job.run());
-        let mut state = self.lock();
-        state[&units].iter_mut().for_each(|unit| unit.saving = false);
-        state.staging.unreserve(job.region.staging(units.range.clone()));
-        drop(job);
-
-        let outcome = copies.map(|copies| {
-            for (id, copy) in units.ids().zip(copies) {
-                let (format, bytes) = (copy.format(), state.part(id).bytes());
-                match copy {
-                    Origin::Slot(slot) => {
-                        state.meter.bytes_written += slot.address.padded_len() as u64;
-                        state.meter.note_encoded(format, bytes, slot.address.padded_len() as u64);
-                        state[id].slot = Some(slot);
-                    }
-                    // A call may have come to read the unit meanwhile, and then it stays as it is.
-                    Origin::Blob(blob) if state[id].is_idle() => {
-                        state.meter.note_encoded(format, bytes, blob.bytes.footprint());
-                        state.set_blob(id, Some(blob));
-                    }
-                    _ => {}
-                }
-            }
-            state.finish_moves(&units.ids().map(|id| (id, action)).collect::<Vec<_>>());
-        });
-        self.pump(&mut state);
-        self.changed.notify_all();
-        outcome
     }
 }

@@ -1,46 +1,99 @@
-//! The state machine under shuttle, which runs the real engine through many orders of its threads.
+//! The engine under shuttle, which runs it through many orders of its threads.
 //!
 //! The memory here panics at any use that the [`Memory`] contract forbids, and holds a stamp for
-//! each block, so a lost or stale restore shows.
+//! each unit, so a lost or stale restore shows. A lost wake-up shows as a deadlock.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::cell::Cell;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
 
 use shuttle::scheduler::{PctScheduler, RandomScheduler};
 use shuttle::{Config, Runner, thread};
 
-use super::{Engine, Gate, Kind, KvBlock, Need, Part, Purpose, Region, Settings};
-use crate::codec::{BlockShape, Role};
+use super::parts::costs::CostModel;
+use super::{Call, ContextId, ContextLimits, Engine, Gate, Need, PassKind, Piece, ScratchUse, Settings};
 use crate::config::PagerConfig;
 use crate::error::{PagerError, Result};
-use crate::memory::{Extent, Fill, Memory, Release};
-use crate::stats::Layer;
+use crate::fs::File;
+use crate::layout::{BlockShape, Extent, FRAME, Kind, KvBlock, Layer, Part, Region, Role, Run, UnitId};
+use crate::memory::{Capabilities, Fill, Memory, Release, Scratch, ScratchCost};
+use crate::restore::{self, ModelFile, PagedRegion};
 use crate::store::Store;
 
-const BLOCK: usize = 4096;
-const BLOCKS: usize = 4;
+pub(super) const BLOCK: usize = 4096;
+const LAYERS: usize = 4;
+/// One block, and the staging to move one.
+const LEAST: u64 = 3 * BLOCK as u64;
+
+const SHAPE: BlockShape = BlockShape { role: Role::Key, channels: 8, transposed: false };
+const KV: Kind = Kind::Kv(KvBlock { shape: SHAPE, is_f16: true, position: 0, first_of_stream: true });
+
+thread_local! {
+    /// Has the system refuse the engine's threads. Shuttle runs all of a test's on one of its own.
+    pub(super) static NO_THREADS: Cell<bool> = const { Cell::new(false) };
+}
 
 #[derive(Default)]
-struct Strict {
-    /// The stamp of each committed block.
-    blocks: Mutex<[Option<u8>; BLOCKS]>,
-    /// How many restores are still to fail.
-    failures: AtomicU32,
+pub(super) struct Strict {
+    /// The stamp of each committed unit.
+    units: Mutex<Vec<Option<u8>>>,
+    /// How many restores, and how many commits, are still to fail.
+    failing_writes: AtomicU32,
+    failing_commits: AtomicU32,
+    moving: AtomicBool,
+    /// The engine, whose lock must be free during each call that a driver would get.
+    engine: Mutex<std::sync::Weak<Engine>>,
+}
+
+fn fail_if_due(left: &AtomicU32) -> Result<()> {
+    let due = left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok();
+    if due { Err(PagerError::Device("as the test asked".into())) } else { Ok(()) }
 }
 
 impl Strict {
-    fn stamp(&self, block: usize) -> u8 {
-        self.blocks.lock().unwrap()[block].expect("a block was used with no memory")
+    fn stamp(&self, unit: usize) -> u8 {
+        self.units.lock().unwrap()[unit].expect("a unit was used with no memory")
     }
 
-    fn set_stamp(&self, block: usize, stamp: u8) {
-        *self.blocks.lock().unwrap()[block].as_mut().expect("a block was written with no memory") = stamp;
+    fn set_stamp(&self, unit: usize, stamp: u8) {
+        *self.units.lock().unwrap()[unit].as_mut().expect("a unit was written with no memory") = stamp;
+    }
+
+    /// Lets other threads run, and deadlocks if the caller has the engine's lock.
+    fn call_driver(&self) {
+        let engine = self.engine.lock().unwrap().upgrade();
+        engine.inspect(|engine| engine.inspect(|_| ()));
+        thread::yield_now();
+    }
+
+    fn move_memory(&self, extents: &[Extent], change: impl Fn(&mut Option<u8>)) {
+        assert!(!self.moving.swap(true, Relaxed), "two threads moved memory at once");
+        self.call_driver();
+        extents.iter().for_each(|extent| change(&mut self.units.lock().unwrap()[extent.offset / BLOCK]));
+        self.moving.store(false, Relaxed);
     }
 }
 
 impl Memory for Strict {
+    fn capabilities(&self) -> Capabilities {
+        let (on_device, reads_in_place, uploads, frees_whole_spans) = (false, false, true, false);
+        Capabilities {
+            on_device,
+            takes_system_ram: true,
+            computes_on_cpu: true,
+            reads_in_place,
+            uploads,
+            frees_whole_spans,
+            job_bytes: FRAME,
+        }
+    }
+
     fn resident_bytes(&self) -> u64 {
-        (self.blocks.lock().unwrap().iter().flatten().count() * BLOCK) as u64
+        (self.units.lock().unwrap().iter().flatten().count() * BLOCK) as u64
     }
 
     fn commit_cost(&self, extents: &[Extent]) -> u64 {
@@ -48,17 +101,14 @@ impl Memory for Strict {
     }
 
     fn commit(&self, extents: &[Extent], fill: Fill) -> Result<()> {
-        for extent in extents {
-            let stamp = if fill == Fill::Zeros { 0 } else { 0xff };
-            assert_eq!(self.blocks.lock().unwrap()[extent.offset / BLOCK].replace(stamp), None, "committed twice");
-        }
+        fail_if_due(&self.failing_commits)?;
+        let stamp = if fill == Fill::Zeros { 0 } else { 0xff };
+        self.move_memory(extents, |unit| assert_eq!(unit.replace(stamp), None, "committed twice"));
         Ok(())
     }
 
     fn release(&self, extents: &[Extent], _: Release) {
-        for extent in extents {
-            self.blocks.lock().unwrap()[extent.offset / BLOCK].take().expect("released twice");
-        }
+        self.move_memory(extents, |unit| assert!(unit.take().is_some(), "released twice"));
     }
 
     fn allocation_of(&self, offset: usize) -> usize {
@@ -71,97 +121,235 @@ impl Memory for Strict {
 
     fn read(&self, extent: Extent, out: &mut [u8]) -> Result<()> {
         out.fill(self.stamp(extent.offset / BLOCK));
-        thread::yield_now();
-        assert_eq!(out[0], self.stamp(extent.offset / BLOCK), "written while it was being saved");
+        self.call_driver();
+        assert_eq!(out[0], self.stamp(extent.offset / BLOCK), "written while it was being copied");
         Ok(())
     }
 
     fn write(&self, extent: Extent, data: &[u8]) -> Result<()> {
-        thread::yield_now();
-        if self.failures.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok() {
-            return Err(PagerError::Device("as the test asked".into()));
-        }
+        self.call_driver();
+        fail_if_due(&self.failing_writes)?;
         self.set_stamp(extent.offset / BLOCK, data[0]);
         Ok(())
     }
+}
 
-    fn is_device(&self) -> bool {
+/// A region with a unit of each of these kinds, in a layer of its own. Weights come from the first of `files`.
+pub(super) fn strict_region(kinds: &[Kind], files: Vec<Arc<ModelFile>>) -> (Arc<PagedRegion>, Arc<Strict>) {
+    let part = |(unit, &kind)| Part {
+        extent: Extent::contiguous(unit * BLOCK, BLOCK),
+        layer: Layer::Block(unit as u32),
+        kind,
+        allocation: unit,
+    };
+    let runs =
+        files.iter().map(|_| Run { file: 0, file_offset: 0, range: 0..kinds.len() * BLOCK, repack: None }).collect();
+    let memory = Arc::new(Strict { units: vec![None; kinds.len()].into(), ..Strict::default() });
+    let layout = Region::new(kinds.iter().enumerate().map(part).collect(), runs);
+    (Arc::new(PagedRegion::new(layout, memory.clone(), files, &[0..1, 1..2])), memory)
+}
+
+fn add_region(engine: &Arc<Engine>, kinds: &[Kind], files: Vec<Arc<ModelFile>>) -> (Arc<PagedRegion>, Arc<Strict>) {
+    let (region, memory) = strict_region(kinds, files);
+    *memory.engine.lock().unwrap() = Arc::downgrade(engine);
+    engine.add_region(region.clone());
+    (region, memory)
+}
+
+/// A model file that is large enough to survey. Each page of it starts with its number, plus one.
+struct Numbered;
+
+impl File for Numbered {
+    fn read_at(&self, parts: &mut [IoSliceMut<'_>], offset: u64) -> io::Result<usize> {
+        parts[0][0] = (offset / BLOCK as u64 + 1) as u8;
+        Ok(parts.iter().map(|part| part.len()).sum())
+    }
+
+    fn write_at(&self, _: &[IoSlice<'_>], _: u64) -> io::Result<usize> {
+        Err(io::ErrorKind::ReadOnlyFilesystem.into())
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn punch_hole(&self, _: u64, _: u64) -> io::Result<()> {
+        Err(io::ErrorKind::ReadOnlyFilesystem.into())
+    }
+
+    fn drop_cache(&self) {}
+
+    fn stamp(&self) -> io::Result<(u64, SystemTime)> {
+        Ok((restore::SURVEY_BYTES, SystemTime::UNIX_EPOCH))
+    }
+
+    fn try_lock(&self) -> io::Result<bool> {
+        Ok(false)
+    }
+
+    fn is_in_memory(&self) -> bool {
         false
     }
 }
 
-/// A context's cache, with one block a layer.
-struct Cache {
-    engine: Arc<Engine>,
-    memory: Arc<Strict>,
-    region: Arc<Region>,
-    stamps: [u8; BLOCKS],
-}
+/// Two dense units, and two experts between them.
+#[derive(Clone)]
+struct Model(Arc<PagedRegion>, Arc<Strict>);
 
-impl Cache {
-    fn new(engine: &Arc<Engine>) -> Self {
-        let shape = BlockShape { role: Role::Key, channels: 8, transposed: false };
-        let kind = Kind::Kv(KvBlock { shape, is_f16: true, position: 0, first_of_stream: true });
-        let part = |block| Part {
-            extent: Extent::contiguous(block * BLOCK, BLOCK),
-            layer: Layer::Block(block as u32),
-            kind,
-            allocation: block,
-        };
-        let memory = Arc::new(Strict::default());
-        let region = Arc::new(Region::new(memory.clone(), (0..BLOCKS).map(part).collect(), Vec::new(), &[0..1, 1..2]));
-        engine.add_region(region.clone());
-        Self { engine: engine.clone(), memory, region, stamps: [0; BLOCKS] }
+impl Model {
+    fn load(engine: &Arc<Engine>) -> Self {
+        let file = Arc::new(ModelFile::new(Box::new(Numbered), "model".into()).unwrap());
+        let (region, memory) = add_region(engine, &[Kind::Dense, Kind::Expert, Kind::Expert, Kind::Dense], vec![file]);
+        engine.model_loaded();
+        Self(region, memory)
     }
 
-    /// Checks every block in turn, and gives those that `writes` picks a new stamp.
-    fn pass(&mut self, writes: fn(usize) -> bool) -> Result<()> {
-        let need = |step| Need { write: writes(step), ..Need::read(step, self.region.units(step..step + 1)) };
-        let mut pass = self.engine.begin_pass((0..BLOCKS).map(need).collect(), Purpose::Question)?;
-        let mut first = 0;
-        while first < BLOCKS {
-            let Gate::Open { end, .. } = pass.acquire(first, BLOCKS)? else { unreachable!() };
-            for block in first..end {
+    /// Runs a pass in which the router picks the second expert.
+    fn pass(&self, engine: &Arc<Engine>) -> Result<()> {
+        let any_expert = Need { undecided: true, ..Need::read(1, self.0.units(1..3)) };
+        let needs = [Need::read(0, self.0.units(0..1)), any_expert, Need::read(2, self.0.units(3..4))];
+        let (mut pass, mut first) = (engine.begin_pass(&needs, PassKind::ShortBatch)?, 0);
+        while first < needs.len() {
+            let Gate::Open(Piece { end, .. }) = pass.acquire(first, needs.len())? else {
+                pass.decide(vec![(1, vec![Need::read(1, self.0.units(2..3))])]);
+                continue;
+            };
+            for &unit in &[0, 2, 3][first..end] {
                 thread::yield_now();
-                assert_eq!(self.memory.stamp(block), self.stamps[block], "block {block}");
-                self.stamps[block] += u8::from(writes(block));
-                self.memory.set_stamp(block, self.stamps[block]);
+                assert_eq!(self.1.stamp(unit), unit as u8 + 1, "weights {unit}");
             }
-            let stats = self.engine.stats();
-            assert!(self.engine.app_budget().is_none_or(|budget| stats.resident_bytes <= budget), "{stats:?}");
-            pass.release();
+            pass.release(end);
             first = end;
         }
         Ok(())
     }
+}
 
-    fn converse(&mut self) {
-        for writes in [|_| true, |block| block % 2 == 0, |_| false] {
-            while let Err(error) = self.pass(writes) {
-                assert!(matches!(error, PagerError::Device(_)), "{error}");
-            }
-        }
+/// A compute buffer of which each graph uses two blocks.
+#[derive(Default)]
+struct ComputeBuffer(AtomicU64);
+
+const SCRATCH: u64 = 2 * BLOCK as u64;
+
+impl Scratch for ComputeBuffer {
+    fn resident_bytes(&self) -> u64 {
+        self.0.load(Relaxed)
     }
 
-    fn clear(&mut self) {
-        self.engine.set_cells(self.region.id, &[0]);
-        self.stamps = [0; BLOCKS];
-        assert_eq!(self.memory.resident_bytes(), 0);
+    fn cost(&self, _: &[Range<usize>]) -> ScratchCost {
+        ScratchCost { alone: SCRATCH, growth: SCRATCH - self.resident_bytes() }
+    }
+
+    fn occupy(&self, _: &[Range<usize>]) -> Result<()> {
+        self.0.store(SCRATCH, Relaxed);
+        Ok(())
+    }
+
+    fn release(&self) {
+        thread::yield_now();
+        self.0.store(0, Relaxed);
     }
 }
 
-/// Runs `scenario` in many seeded orders. A deadlock fails it too.
-fn explore(budget: Option<u64>, scenario: fn(&Arc<Engine>)) {
+/// A context, whose cache has one block a layer.
+struct Cache {
+    engine: Arc<Engine>,
+    context: ContextId,
+    memory: Arc<Strict>,
+    region: Arc<PagedRegion>,
+    stamps: [u8; LAYERS],
+}
+
+impl Cache {
+    fn new(engine: &Arc<Engine>) -> Self {
+        let ((region, memory), context) =
+            (add_region(engine, &[KV; LAYERS], Vec::new()), engine.add_context(ContextLimits::default()));
+        Self { engine: engine.clone(), context, memory, region, stamps: [0; LAYERS] }
+    }
+
+    fn call(&self) -> Call {
+        self.engine.begin_call(self.context, Some(1), false).unwrap()
+    }
+
+    /// Checks every block in turn, and gives those that `writes` picks a new stamp. It stops a piece when asked to.
+    fn pass_with(&mut self, writes: fn(usize) -> bool, hold: bool, check: &dyn Fn()) -> Result<()> {
+        let need = |step| Need { write: writes(step), ..Need::read(step, self.region.units(step..step + 1)) };
+        let mut pass = self.engine.begin_pass(&(0..LAYERS).map(need).collect::<Vec<_>>(), PassKind::ShortBatch)?;
+        let (held, mut next) = (hold && pass.hold()?, 0);
+        while next < LAYERS {
+            let gate = pass.acquire(next, LAYERS).inspect_err(|error| assert!(!held, "a held pass failed: {error}"))?;
+            let Gate::Open(Piece { end, stop, .. }) = gate else { unreachable!() };
+            for block in next..end {
+                thread::yield_now();
+                check();
+                assert_eq!(self.memory.stamp(block), self.stamps[block], "block {block}");
+                self.stamps[block] += u8::from(writes(block));
+                self.memory.set_stamp(block, self.stamps[block]);
+                next = block + 1;
+                if stop.is_some_and(|stop| stop.load(Relaxed)) {
+                    break;
+                }
+            }
+            let stats = self.engine.stats();
+            assert!(self.engine.app_budget().is_none_or(|budget| stats.resident_bytes <= budget), "{stats:?}");
+            pass.release(next);
+        }
+        Ok(())
+    }
+
+    fn pass(&mut self, writes: fn(usize) -> bool) -> Result<()> {
+        self.pass_with(writes, false, &|| ())
+    }
+
+    fn converse(&mut self) {
+        for writes in [|_| true, |block| block % 2 == 0, |_| false] {
+            until_it_works(|| self.pass(writes));
+        }
+    }
+
+    fn set_cells(&self, used: u16) {
+        self.engine.set_cells(self.region.all_units().ids().map(|id| (id, used)));
+    }
+
+    fn clear(&mut self) {
+        self.set_cells(0);
+        self.stamps = [0; LAYERS];
+        assert_eq!(self.memory.resident_bytes(), 0);
+    }
+
+    fn blocks(&self) -> Vec<UnitId> {
+        self.region.all_units().ids().collect()
+    }
+}
+
+impl Drop for Cache {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.engine.remove_context(self.context);
+            self.engine.remove_region(self.region.id);
+        }
+    }
+}
+
+fn until_it_works(mut attempt: impl FnMut() -> Result<()>) {
+    while let Err(error) = attempt() {
+        assert!(matches!(error, PagerError::Device(_)), "{error}");
+    }
+}
+
+/// Runs `scenario` in many seeded orders, under a pager with `settings`. A deadlock fails it too.
+fn explore(runs: usize, settings: fn(PagerConfig) -> PagerConfig, scenario: fn(&Arc<Engine>)) {
     let folder = Arc::new(tempfile::tempdir().unwrap());
     let run = move || {
-        let config = PagerConfig::new(folder.path()).with_write_behind(false);
-        let engine = Arc::new(Engine::default());
-        let mut state = engine.lock();
-        state.settings = Some(Arc::new(Settings { store: Store::scratch(&config).unwrap(), config }));
-        state.reset_budget(budget);
-        (state.meter.cores, state.meter.depth) = (2, 2);
-        drop(state);
+        let (config, engine) = (settings(PagerConfig::new(folder.path())), Arc::new(Engine::default()));
+        let mut costs = CostModel::default();
+        (costs.cores, costs.depth, costs.flash_measured) = (2, 2, !SURVEYS.get());
+        let store = Store::scratch(&config).unwrap();
+        engine
+            .attach_with(Settings { store, config, system: Default::default(), idle: Duration::ZERO }, costs)
+            .unwrap();
         scenario(&engine);
+        engine.lock().wait_until(|state| state.workers.count() == 0 && !state.upkeep.is_running());
         let stats = engine.stats();
         assert_eq!((stats.resident_bytes, stats.store_bytes), (0, 0), "all regions are gone");
     };
@@ -170,13 +358,23 @@ fn explore(budget: Option<u64>, scenario: fn(&Arc<Engine>)) {
         (config.stack_size, config.failure_persistence) = (1 << 18, shuttle::FailurePersistence::Print);
         config
     };
-    Runner::new(RandomScheduler::new_from_seed(1, 300), config()).run(run.clone());
-    Runner::new(PctScheduler::new_from_seed(2, 3, 200), config()).run(run);
+    let runs = runs * std::env::var("LLAMA_PAGING_SHUTTLE_FACTOR").map_or(1, |factor| factor.parse().unwrap());
+    Runner::new(RandomScheduler::new_from_seed(1, runs), config()).run(run.clone());
+    Runner::new(PctScheduler::new_from_seed(2, 3, runs), config()).run(run);
 }
 
-fn in_background(engine: &Arc<Engine>, work: fn(&Arc<Engine>)) -> thread::JoinHandle<()> {
+thread_local! {
+    /// Whether flash is still to be measured. A survey takes milliseconds, so only one test has it.
+    static SURVEYS: Cell<bool> = const { Cell::new(false) };
+}
+
+fn in_background(engine: &Arc<Engine>, work: impl FnOnce(&Arc<Engine>) + Send + 'static) -> thread::JoinHandle<()> {
     let engine = engine.clone();
     thread::spawn(move || work(&engine))
+}
+
+fn join<const N: usize>(threads: [thread::JoinHandle<()>; N]) {
+    threads.into_iter().for_each(|thread| thread.join().unwrap());
 }
 
 fn evict_twice(engine: &Arc<Engine>) {
@@ -185,37 +383,181 @@ fn evict_twice(engine: &Arc<Engine>) {
     }
 }
 
+fn flush_and_prefetch(engine: &Arc<Engine>) {
+    engine.flush().unwrap();
+    drop(engine.wait_until_restored());
+}
+
+fn survive_failures(engine: &Arc<Engine>) {
+    let mut cache = Cache::new(engine);
+    cache.pass(|_| true).unwrap();
+    cache.memory.failing_writes.store(2, Relaxed);
+    cache.memory.failing_commits.store(2, Relaxed);
+    let others = [in_background(engine, evict_twice), in_background(engine, flush_and_prefetch)];
+    cache.converse();
+    cache.clear();
+    cache.converse();
+    drop(cache);
+    join(others);
+}
+
 #[test]
 fn passes_survive_eviction_prefetch_flushing_and_failed_restores() {
-    explore(None, |engine| {
-        let mut cache = Cache::new(engine);
-        cache.pass(|_| true).unwrap();
-        cache.memory.failures.store(2, Relaxed);
-        let others = [
-            in_background(engine, evict_twice),
-            in_background(engine, |engine| {
-                engine.flush().unwrap();
-                drop(engine.wait_until_restored());
-            }),
-        ];
-        cache.converse();
-        cache.clear();
-        cache.converse();
-        engine.remove_region(cache.region.id);
-        others.into_iter().for_each(|other| other.join().unwrap());
-    });
+    explore(250, |config| config, survive_failures);
+}
+
+#[test]
+fn callers_do_the_work_when_no_thread_can_start() {
+    NO_THREADS.set(true);
+    explore(100, |config| config.with_overlap(false), survive_failures);
 }
 
 #[test]
 fn two_contexts_share_the_least_budget_without_deadlock() {
-    // One block, and the staging to move one.
-    explore(Some(3 * BLOCK as u64), |engine| {
-        let converse = |engine: &Arc<Engine>| {
-            let mut cache = Cache::new(engine);
-            cache.converse();
-            engine.remove_region(cache.region.id);
+    explore(
+        250,
+        |config| config.with_budget(LEAST),
+        |engine| {
+            let converse = |engine: &Arc<Engine>| Cache::new(engine).converse();
+            join([converse, converse, evict_twice].map(|work| in_background(engine, work)));
+        },
+    );
+}
+
+#[test]
+fn contexts_take_turns_with_compute_buffers_that_do_not_fit_side_by_side() {
+    explore(
+        100,
+        |config| config.with_budget(LEAST + SCRATCH),
+        |engine| {
+            let converse = |engine: &Arc<Engine>| {
+                let (mut cache, buffer) = (Cache::new(engine), Arc::new(ComputeBuffer::default()));
+                for _ in 0..2 {
+                    let mut call = cache.call();
+                    call.admit(&[ScratchUse { buffer: buffer.clone(), addresses: Vec::new() }], SCRATCH).unwrap();
+                    cache.pass_with(|_| true, false, &|| assert_eq!(buffer.resident_bytes(), SCRATCH)).unwrap();
+                }
+            };
+            join([converse, converse, converse, evict_twice].map(|work| in_background(engine, work)));
+        },
+    );
+}
+
+#[test]
+fn two_passes_share_weights_and_experts_while_they_come_and_go() {
+    let scenario = |engine: &Arc<Engine>| {
+        let model = Model::load(engine);
+        model.1.failing_writes.store(1, Relaxed);
+        let decode = |model: Model| {
+            in_background(engine, move |engine| (0..2).for_each(|_| until_it_works(|| model.pass(engine))))
         };
-        let threads = [converse, converse, evict_twice].map(|work| in_background(engine, work));
-        threads.into_iter().for_each(|thread| thread.join().unwrap());
-    });
+        let others = [in_background(engine, evict_twice), in_background(engine, flush_and_prefetch)];
+        join([decode(model.clone()), decode(model.clone())]);
+        engine.remove_region(model.0.id);
+        join(others);
+    };
+    explore(150, |config| config, scenario);
+    explore(150, |config| config.with_budget(LEAST + BLOCK as u64), scenario);
+}
+
+#[test]
+fn writing_behind_loses_no_write_and_ends_with_its_pager() {
+    explore(
+        150,
+        |config| config,
+        |engine| {
+            let mut cache = Cache::new(engine);
+            cache.pass(|_| true).unwrap();
+            cache.set_cells(256);
+            let evictions = in_background(engine, evict_twice);
+            cache.converse();
+            evictions.join().unwrap();
+            engine.lock().wait_until(|state| state.table.iter().all(|(_, _, unit)| !unit.is_dirty()));
+            cache.pass(|_| true).unwrap();
+            engine.detach(true);
+            cache.converse();
+        },
+    );
+}
+
+/// The budget leaves the survey all of the staging memory, so each of the others has to wait for it.
+#[test]
+fn whatever_begins_during_the_survey_of_flash_goes_on_after_it() {
+    SURVEYS.set(true);
+    explore(
+        25,
+        |config| config.with_budget(LEAST + 16 * (restore::SURVEY_STAGING - 2 * BLOCK as u64)),
+        |engine| {
+            let mut cache = Cache::new(engine);
+            cache.pass(|_| true).unwrap();
+            let model = Model::load(engine);
+            engine.evict_to(2 * BLOCK as u64).unwrap();
+            engine.lock().wait_until(|state| {
+                state.staging.lent_bytes() == restore::SURVEY_STAGING || state.costs.flash_measured
+            });
+            let blocks = cache.blocks();
+            let save = in_background(engine, move |engine| {
+                assert!(engine.store_blocks(&blocks).unwrap().iter().all(Option::is_some))
+            });
+            engine.restore(vec![cache.region.all_units()]).unwrap();
+            save.join().unwrap();
+            model.pass(engine).unwrap();
+            engine.lock().wait_until(|state| state.costs.flash_measured);
+            engine.remove_region(model.0.id);
+        },
+    );
+}
+
+#[test]
+fn preserved_blocks_come_back_from_ram_or_flash_whatever_is_evicted_meanwhile() {
+    let scenario = |engine: &Arc<Engine>| {
+        let mut cache = Cache::new(engine);
+        cache.pass(|_| true).unwrap();
+        let others = [in_background(engine, evict_twice), in_background(engine, flush_and_prefetch)];
+        let (before, mut call) = (cache.stamps, cache.call());
+        call.preserve(&[cache.region.all_units()], true).unwrap();
+        cache.pass(|block| block != 1).unwrap();
+        engine.clear(&[cache.region.units(3..4)]);
+        call.undo();
+        cache.stamps = before;
+        drop(call);
+        cache.converse();
+        drop(cache);
+        join(others);
+    };
+    explore(100, |config| config, scenario);
+    explore(100, |config| config.with_budget(LEAST + BLOCK as u64), scenario);
+}
+
+#[test]
+fn no_eviction_or_failed_restore_stops_a_held_pass() {
+    explore(
+        150,
+        |config| config,
+        |engine| {
+            let mut cache = Cache::new(engine);
+            cache.pass(|_| true).unwrap();
+            cache.memory.failing_writes.store(2, Relaxed);
+            let evictions = in_background(engine, evict_twice);
+            (0..2).for_each(|_| until_it_works(|| cache.pass_with(|_| true, true, &|| ())));
+            evictions.join().unwrap();
+        },
+    );
+}
+
+#[test]
+fn once_the_engine_is_closed_none_of_its_threads_runs_and_a_caller_still_gets_its_weights() {
+    explore(
+        150,
+        |config| config,
+        |engine| {
+            let model = Model::load(engine);
+            assert!(engine.close(0, Duration::from_secs(3600)));
+            let before = engine.stats();
+            thread::yield_now();
+            assert_eq!((engine.stats(), engine.inspect(|state| state.workers.count())), (before, 0));
+            model.pass(engine).unwrap();
+            engine.remove_region(model.0.id);
+        },
+    );
 }

@@ -1,114 +1,160 @@
-//! Work for idle time: writing full blocks behind, and measuring flash.
+//! Work for idle time: writing full blocks behind, returning space to the file system, and measuring flash.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, PoisonError};
-use std::time::Duration;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
+use super::lock::Guard;
 use super::save::Move;
-use super::sync::thread;
-use super::{Engine, Guard, State, UnitId};
+use super::{Engine, State};
 use crate::config::KvCodec;
+use crate::layout::UnitId;
 use crate::restore::{self, ModelFile};
+use crate::store::Store;
 
-/// Longer than the gap between two tokens, and shorter than it takes to read a reply.
-const IDLE: Duration = Duration::from_millis(200);
+/// How many holes a caller waits for. Each takes about a millisecond, and more are left for idle time, by when
+/// their neighbours may have gone too.
+const MAX_HOLES_AT_ONCE: usize = 16;
+
+/// The thread ends when it has nothing left to do. If it cannot start, eviction does the writing.
+#[derive(Default)]
+pub(super) struct Upkeep {
+    running: bool,
+    /// The table's count of full dirty blocks when they were last looked for.
+    blocks_seen: u64,
+    /// There may be something else to do.
+    requested: bool,
+}
+
+impl Upkeep {
+    pub fn is_running(&self) -> bool {
+        self.running
+    }
+
+    pub fn note_end(&mut self) {
+        self.running = false;
+    }
+}
 
 impl State {
-    /// How long until there has been enough quiet.
-    fn until_idle(&self) -> Duration {
-        let busy = self.evicting || !self.passes.is_empty() || self.is_restoring();
-        if busy { IDLE } else { IDLE.saturating_sub(self.contexts.idle_for()) }
+    pub(super) fn is_busy(&self) -> bool {
+        let restoring = self.queue.running() > 0 || self.queue.next_prefetch().is_some();
+        restoring || self.evictions.is_running() || !self.passes.is_empty() || self.activity.calls > 0
+    }
+
+    pub(super) fn upkeep_must_end(&self) -> bool {
+        self.settings.is_none() || self.activity.closed
+    }
+
+    /// Takes note of the reasons for upkeep so far, and returns whether any was new.
+    fn take_upkeep_request(&mut self) -> bool {
+        let blocks = self.table.events().full_dirty_blocks;
+        let more_blocks = std::mem::replace(&mut self.upkeep.blocks_seen, blocks) != blocks;
+        std::mem::take(&mut self.upkeep.requested)
+            || (more_blocks && self.config().is_some_and(|config| config.write_behind))
+    }
+
+    /// Returns whether the caller is to start the thread.
+    pub(super) fn claim_upkeep(&mut self) -> bool {
+        let start = !self.upkeep.running && !self.upkeep_must_end() && self.take_upkeep_request();
+        self.upkeep.running |= start;
+        start
     }
 
     fn blocks_to_write(&self) -> VecDeque<(UnitId, Move)> {
         let Some(config) = self.config().filter(|config| config.write_behind) else { return VecDeque::new() };
-        let unwritten = self.units().filter(|(_, _, unit)| unit.is_full() && !unit.on_flash() && unit.tier().is_some());
+        let unwritten = self.table.iter().filter(|(_, _, unit)| unit.is_full() && unit.is_dirty());
         // A block is written once, so Q4's latest waits until it is old enough to be written small.
-        let settled = unwritten.filter(|(_, _, unit)| unit.aged || config.kv_codec != KvCodec::Q4);
+        let settled = unwritten.filter(|&(id, ..)| config.kv_codec != KvCodec::Q4 || self.table.is_aged(id));
         settled.map(|(id, ..)| (id, Move::Write)).collect()
     }
 
     fn file_to_measure(&self) -> Option<Arc<ModelFile>> {
-        let wanted = !self.meter.flash_measured && self.has_staging_room(restore::SURVEY_STAGING);
-        let runs = self.regions.values().flat_map(|entry| &entry.region.runs).filter(|_| wanted);
-        runs.map(|run| &run.file).find(|file| file.len() >= restore::SURVEY_BYTES).cloned()
+        let wanted = !self.costs.flash_measured && self.has_staging_room(restore::SURVEY_STAGING);
+        let mut files = self.table.entries().flat_map(|entry| &entry.region.files).filter(|_| wanted);
+        files.find(|file| file.len() >= restore::SURVEY_BYTES).cloned()
     }
 }
 
 impl Engine {
     /// Starts restoring a model that has just been loaded.
     pub fn model_loaded(self: &Arc<Self>) {
+        self.lock().admission.forget_system_room();
         self.prefetch();
         let mut state = self.lock();
         state.contexts.note_activity();
-        if state.file_to_measure().is_some() {
-            self.start_upkeep(&mut state);
+        state.upkeep.requested |= state.file_to_measure().is_some();
+    }
+
+    /// Gives the space of dropped slots back to the file system: now if that is quick, and else in idle time.
+    pub(super) fn reclaim(self: &Arc<Self>, store: Option<Arc<Store>>) {
+        if store.is_some_and(|store| !store.reclaim_within(MAX_HOLES_AT_ONCE)) {
+            self.lock().upkeep.requested = true;
         }
     }
 
-    /// The thread ends when it has nothing left to do. If it cannot start, eviction does the writing.
-    pub(super) fn start_upkeep(self: &Arc<Self>, state: &mut State) {
-        if !state.upkeep_running && (!state.blocks_to_write().is_empty() || state.file_to_measure().is_some()) {
-            let engine = self.clone();
-            let started = thread::Builder::new().name("paging-upkeep".into()).spawn(move || engine.upkeep());
-            state.upkeep_running = started.is_ok();
-        }
-    }
-
-    fn upkeep(self: Arc<Self>) {
-        let mut blocks = VecDeque::new();
+    pub(super) fn upkeep(self: &Arc<Self>) {
         let mut state = self.lock();
+        while state.rest_until_idle() {
+            state.take_upkeep_request();
+            let store = state.store();
+            state.unlocked(|| store.into_iter().for_each(|store| store.reclaim()));
+            if !state.write_behind() {
+                // What came meanwhile would fail in the same way.
+                state.take_upkeep_request();
+                break;
+            }
+            while let Some(file) = state.file_to_measure().filter(|_| !state.upkeep_must_end()) {
+                state.measure_flash(file);
+            }
+            if !state.take_upkeep_request() {
+                break;
+            }
+        }
+        state.upkeep.note_end();
+    }
+}
+
+impl Guard<'_> {
+    /// Waits until it has been quiet for long enough. Returns `false` if upkeep is to end.
+    fn rest_until_idle(&mut self) -> bool {
         loop {
-            state = self.rest_until_idle(state);
-            if state.settings.is_none() {
-                break;
-            }
-            if blocks.is_empty() {
-                blocks = state.blocks_to_write();
-            }
-            if !blocks.is_empty() {
-                drop(state);
-                let outcome = self.claim_copy_job(&mut blocks).map(|job| self.run_copy_job(job));
-                state = self.lock();
-                if let Some(Err(error)) = outcome {
-                    tracing::warn!(%error, "cannot write KV behind; it stays in RAM");
-                    break;
-                }
-            } else if let Some(file) = state.file_to_measure() {
-                state = self.measure_flash(state, &file);
-            } else {
-                break;
-            }
+            self.wait_until(|state| !state.is_busy() || state.upkeep_must_end());
+            let Some(settings) = self.settings.as_ref().filter(|_| !self.upkeep_must_end()) else { return false };
+            match settings.idle.saturating_sub(self.contexts.idle_for()) {
+                rest if rest.is_zero() => return true,
+                rest => self.wait_for(rest, State::upkeep_must_end),
+            };
         }
-        state.upkeep_running = false;
-        self.changed.notify_all();
     }
 
-    fn rest_until_idle<'a>(&self, mut state: Guard<'a>) -> Guard<'a> {
-        while state.settings.is_some() && !state.until_idle().is_zero() {
-            let pause = state.until_idle();
-            state = self.rest.wait_timeout(state, pause).unwrap_or_else(PoisonError::into_inner).0;
+    /// Returns `false` after a failure.
+    fn write_behind(&mut self) -> bool {
+        let mut blocks = self.blocks_to_write();
+        while !blocks.is_empty() && self.rest_until_idle() {
+            if let Some(Err(error)) = self.claim_copy_job(&mut blocks).map(|job| self.run_copy_job(job)) {
+                self.unlocked(|| tracing::warn!(%error, "cannot write KV behind; it stays in RAM"));
+                return false;
+            }
         }
-        state
+        true
     }
 
-    fn measure_flash<'a>(&'a self, mut state: Guard<'a>, file: &ModelFile) -> Guard<'a> {
-        state.staging.reserve(restore::SURVEY_STAGING);
-        drop(state);
-        let disturbed = || {
-            let state = self.lock();
-            state.settings.is_none() || !state.until_idle().is_zero()
-        };
-        let survey = restore::survey(file, &disturbed);
-        let mut state = self.lock();
-        state.staging.unreserve(restore::SURVEY_STAGING);
+    /// Measures once it is quiet, and gives up at the first sign of other work.
+    fn measure_flash(&mut self, file: Arc<ModelFile>) {
+        if !self.rest_until_idle() || !self.has_staging_room(restore::SURVEY_STAGING) {
+            return;
+        }
+        let disturbed = &self.engine().stop_survey;
+        disturbed.store(false, Relaxed);
+        self.staging.reserve(restore::SURVEY_STAGING);
+        let survey = self.unlocked(move || restore::survey(&file, &|| disturbed.load(Relaxed)));
+        self.staging.unreserve(restore::SURVEY_STAGING);
         match survey {
-            Ok(Some(found)) => state.meter.note_survey(found),
+            Ok(Some(found)) => self.costs.note_survey(found),
             Ok(None) => {}
-            Err(_) => state.meter.flash_measured = true,
+            // The first real restore measures it instead.
+            Err(_) => self.costs.flash_measured = true,
         }
-        self.work.notify_all();
-        self.changed.notify_all();
-        state
     }
 }

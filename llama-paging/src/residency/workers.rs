@@ -1,108 +1,265 @@
 //! The restore threads. They start when there is work and end when there is none.
+//! Where none can start, a caller that waits for a restore does the work itself.
 
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 use std::time::Instant;
 
-use super::queue::Source;
-use super::sync::thread;
-use super::{Engine, Guard, Origin, State, Units};
-use crate::error::{PagerError, Result, catch_panic};
-use crate::restore::{self, thread_time};
+use super::admission::source_of;
+use super::lock::Guard;
+use super::parts::queue::Source;
+use super::parts::unit::Residence;
+use super::{Engine, State};
+use crate::error::{Result, catch_panic};
+use crate::layout::{UnitId, Units};
+use crate::os::threads::{self, thread_time};
+use crate::restore::{Job, Origin};
 use crate::stats::Activity;
 
 /// Few enough that a pass which begins meanwhile is hardly held up.
 const SPENT_AT_ONCE: usize = 8;
 
-impl Engine {
-    /// Puts one more thread to work if there is a job for it. That thread does the same in turn.
-    pub(super) fn wake_worker(self: &Arc<Self>, state: &mut State) -> Result<()> {
-        if state.next_job().is_none() {
-            return Ok(());
-        }
-        if state.queue.waiting > 0 {
-            self.work.notify_one();
-        } else if state.queue.workers < state.meter.depth + state.meter.cores {
-            let engine = self.clone();
-            match thread::Builder::new().name("paging-restore".into()).spawn(move || engine.work_until_idle()) {
-                Ok(_) => state.queue.workers += 1,
-                Err(_) if state.queue.workers > 0 => {}
-                Err(error) => return Err(PagerError::OutOfMemory { bytes: 0, cause: format!("no thread: {error}") }),
-            }
-        }
-        Ok(())
+#[derive(Default)]
+pub(super) struct Workers {
+    count: usize,
+    asleep: usize,
+    /// One has been woken or started, and has yet to look for work. It will wake the next in turn.
+    one_is_coming: bool,
+    /// The system has refused a thread since the last pass or prefetch began.
+    refused: bool,
+    /// There is work, and no thread to do it.
+    unattended: bool,
+}
+
+impl Workers {
+    pub fn count(&self) -> usize {
+        self.count
     }
 
-    fn work_until_idle(self: Arc<Self>) {
-        restore::prefer_fast_cores();
-        restore::wake_promptly();
+    pub fn sleep(&mut self) {
+        self.asleep += 1;
+    }
+
+    pub fn wake(&mut self) {
+        self.asleep -= 1;
+        self.one_is_coming = false;
+    }
+
+    pub fn note_refusal(&mut self) {
+        self.count -= 1;
+        (self.one_is_coming, self.refused) = (false, true);
+    }
+
+    pub fn try_again(&mut self) {
+        self.refused = false;
+    }
+}
+
+/// Which restore threads should be put to work.
+pub(super) enum Wake {
+    Nobody,
+    One,
+    /// All of them, to end.
+    All,
+    NewThread,
+}
+
+impl State {
+    pub(super) fn staff(&mut self) -> Wake {
+        let can_admit = self.look_ahead() && !self.admission.turns.is_moving();
+        let has_work = can_admit || self.next_job().is_some();
+        let (may_end, max_threads) = (self.workers_may_end(), self.costs.depth + self.costs.cores);
+        let Self { workers, activity, .. } = self;
+        let may_start = workers.count < max_threads && !workers.refused && !activity.closed;
+        workers.unattended = has_work && workers.count == 0 && !may_start;
+        match () {
+            () if workers.asleep > 0 && (activity.closed || (may_end && !has_work)) => Wake::All,
+            () if !has_work || workers.one_is_coming => Wake::Nobody,
+            () if workers.asleep > 0 => {
+                workers.one_is_coming = true;
+                Wake::One
+            }
+            () if may_start => {
+                (workers.count, workers.one_is_coming) = (workers.count + 1, true);
+                Wake::NewThread
+            }
+            () => Wake::Nobody,
+        }
+    }
+
+    /// Threads stay for as long as a pass runs, since starting one for each layer would be slow.
+    fn workers_may_end(&self) -> bool {
+        self.queue.running() == 0 && self.passes.is_empty() && self.queue.next_prefetch().is_none()
+    }
+
+    /// The next job that may start now.
+    fn next_job(&mut self) -> Option<(Units, Source)> {
+        let table = &self.table;
+        let queued_from = |id| table.get(id).filter(|unit| unit.residence == Residence::Queued).map(source_of);
+        let heads = self.queue.heads(queued_from, [self.costs.depth, self.costs.cores]);
+        heads.into_iter().find_map(|(first, source)| {
+            let belongs = |id| queued_from(id) == Some(source) && table[id].in_model_file == table[first].in_model_file;
+            Some((self.grow_job(first, belongs)?, source))
+        })
+    }
+
+    /// `first` and the units after it that one job can take on. `None` if there is no staging memory for any.
+    pub(super) fn grow_job(&self, first: UnitId, belongs: impl Fn(UnitId) -> bool) -> Option<Units> {
+        let region = self.table.region(first.region);
+        let mut end = first.index + 1;
+        while region.same_job(first.index, end) && belongs(UnitId { index: end, ..first }) {
+            end += 1;
+        }
+        while !self.has_staging_room(region.staging(first.index..end)) {
+            end = Some(first.index + (end - first.index) / 2).filter(|&half| half > first.index)?;
+        }
+        Some(region.units(first.index..end))
+    }
+
+    fn start_job(&mut self, units: &Units, source: Source) -> Job {
+        let region = self.table.region(units.region).clone();
+        self.table.update(units, |unit| unit.residence = Residence::Loading);
+        self.staging.reserve(region.staging(units.range.clone()));
+        if source == Source::Flash && self.queue.drawing_on(source) == 0 {
+            self.costs.reads_began();
+        }
+        self.queue.start_job(source);
+        let origins = self.table[units].iter().map(|unit| unit.origin().expect("an absent unit has a copy"));
+        Job { first: units.range.start, origins: origins.collect(), region }
+    }
+
+    fn finish_drawing(&mut self, source: Source, bytes: u64) {
+        self.queue.finish_drawing(source);
+        if source == Source::Flash {
+            self.costs.note_read(bytes, self.queue.drawing_on(source) == 0);
+        }
+    }
+
+    /// `checksums` are those of weights, and `lossy` tells for each unit whether its copy was.
+    fn note_restored(&mut self, units: &Units, checksums: &[u64], lossy: &[bool]) {
+        let uploads = self.table.region(units.region).capabilities.uploads;
+        let blobs_may_linger = uploads && self.is_ample() && !self.evictions.is_running();
+        let (mut index, Self { table, staging, .. }) = (0, self);
+        table.update(units, |unit| {
+            (unit.residence, unit.checksum) = (Residence::Resident, checksums.get(index).copied());
+            unit.degraded |= lossy[index];
+            // A lossy copy cannot be made again, so it stays until flash has it.
+            let spent = unit.blob.take_if(|_| !lossy[index] || unit.slot.is_some());
+            spent.filter(|_| blobs_may_linger).into_iter().for_each(|blob| staging.keep_spent(blob));
+            index += 1;
+        });
+    }
+}
+
+impl Guard<'_> {
+    /// Waits until `done`, and meanwhile does any restoring that no thread can be started for.
+    pub(super) fn restore_until(&mut self, done: impl Fn(&State) -> bool + Clone + Send + 'static) {
+        while !done(self) {
+            let done = done.clone();
+            self.wait_until(move |state| done(state) || state.workers.unattended);
+            if std::mem::take(&mut self.workers.unattended) {
+                self.work_once();
+            }
+        }
+    }
+
+    /// Admits more, and runs one job. Returns `false` if there was no job to run.
+    fn work_once(&mut self) -> bool {
+        if !self.admission.turns.is_moving() && self.look_ahead() {
+            let admitted = catch_panic(|| {
+                self.mover().admit();
+                Ok(())
+            });
+            if let Err(error) = admitted {
+                self.queue.retain_prefetch(|_| false);
+                self.queue.note_failure(&error);
+                self.block_look_ahead();
+            }
+        }
+        let Some((units, source)) = self.next_job() else { return false };
+        self.run_job(&units, source);
+        true
+    }
+
+    fn run_job(&mut self, units: &Units, source: Source) {
+        let (engine, job, mut workspace) =
+            (self.engine(), self.start_job(units, source), self.staging.take_workspace());
+        let (layer, bytes) = (job.region.parts[job.first].layer, job.region.bytes(units.range.clone()));
+        let (staging, format) = (job.region.staging(units.range.clone()), job.origins.first().map(Origin::format));
+        let lossy: Vec<_> = job.origins.iter().map(|origin| origin.format().is_lossy()).collect();
+        let keeps_workspace = self.is_ample() && self.workers.count > 0;
+
+        let (start, mut read_until) = (Instant::now(), None);
+        let (outcome, on_core, workspace) = self.unlocked(|| {
+            let start_on_core = thread_time();
+            // The next read starts while this job checks and decodes.
+            let mut on_read = |bytes| {
+                let mut state = engine.lock();
+                state.finish_drawing(source, bytes);
+                state.timeline.record(Activity::Read, layer, start..*read_until.insert(Instant::now()), bytes);
+            };
+            let outcome = catch_panic(|| job.run(&mut workspace, &mut on_read));
+            let on_core = thread_time() - start_on_core;
+            // Whoever waits to free the region must hold the last reference to its memory.
+            drop(job);
+            // A tight budget sets memory aside only for jobs that are running.
+            (outcome, on_core, keeps_workspace.then_some(workspace))
+        });
+
+        if read_until.is_none() {
+            self.finish_drawing(source, 0);
+        }
+        self.costs.note_restore(format, bytes, on_core);
+        self.timeline.record(Activity::Decode, layer, read_until.unwrap_or(start)..Instant::now(), bytes);
+        self.finish_job(units, outcome, &lossy);
+        self.staging.unreserve(staging);
+        workspace.into_iter().for_each(|workspace| self.staging.keep_workspace(workspace));
+        // Whoever waited for this job finds the work spaces gone from the books.
+        if self.evictions.is_running() || (self.queue.running() == 0 && self.table.totals().unfilled == 0) {
+            let idle = self.staging.take_idle();
+            self.discard(idle);
+        }
+    }
+
+    fn finish_job(&mut self, units: &Units, outcome: Result<Vec<u64>>, lossy: &[bool]) {
+        match outcome {
+            Ok(checksums) => self.note_restored(units, &checksums, lossy),
+            Err(error) => {
+                // One bad file fails every job that reads it.
+                if self.queue.note_failure(&error) {
+                    self.unlocked(|| tracing::warn!(%error, "a restore failed"));
+                }
+                let mut mover = self.mover();
+                mover.table.update(units, |unit| unit.failure = Some(Box::new(error.clone())));
+                mover.release(&units.ids().collect::<Vec<_>>());
+            }
+        }
+        self.queue.finish_job();
+    }
+}
+
+impl Engine {
+    pub(super) fn work_until_idle(self: &Arc<Self>) {
+        threads::prefer_fast_cores();
+        threads::wake_promptly();
         let mut state = self.lock();
-        loop {
-            if let Some((units, source)) = state.next_job() {
-                state = self.run(state, &units, source);
+        state.workers.one_is_coming = false;
+        while !state.activity.closed {
+            if state.work_once() {
                 continue;
             }
-            let all_done = state.queue.running == 0;
-            if all_done {
-                // The lock has been held since the last job ended, so whoever waited for it finds this freed.
-                state.staging.free_idle();
-            }
-            if !all_done || !state.passes.is_empty() {
-                state.queue.waiting += 1;
-                state = self.work.wait(state).unwrap_or_else(PoisonError::into_inner);
-                state.queue.waiting -= 1;
-            } else if !state.queue.spent.is_empty() {
-                let spent = state.take_spent(SPENT_AT_ONCE);
-                drop(state);
-                drop(spent);
-                state = self.lock();
+            if state.look_ahead() && !state.admission.turns.is_moving() {
+                // More has come to be admitted while the lock was released.
+            } else if !state.workers_may_end() {
+                state.wait_for_work();
+            } else if state.staging.spent_bytes() > 0 {
+                let spent = state.staging.take_spent(SPENT_AT_ONCE);
+                state.unlocked(|| drop(spent));
             } else {
                 break;
             }
         }
-        state.queue.workers -= 1;
-        self.work.notify_all();
-        self.changed.notify_all();
-    }
-
-    /// Restores `units`, without the lock meanwhile.
-    fn run<'a>(self: &'a Arc<Self>, mut state: Guard<'a>, units: &Units, source: Source) -> Guard<'a> {
-        let (job, mut workspace) = (state.start_job(units, source), state.staging.take_workspace());
-        // This thread is at work, so it is no failure if another cannot start.
-        let _ = self.wake_worker(&mut state);
-        drop(state);
-
-        let (start, start_on_core) = (Instant::now(), thread_time());
-        let (layer, bytes) = (job.region.parts[job.first].layer, job.region.bytes(units.range.clone()));
-        let mut read_until = None;
-        // The next read starts while this job checks and decodes.
-        let mut on_read = |bytes| {
-            let mut state = self.lock();
-            state.finish_reading(bytes);
-            state.timeline.record(Activity::Read, layer, start..*read_until.insert(Instant::now()), bytes);
-            let _ = self.wake_worker(&mut state);
-        };
-        let outcome = catch_panic(|| job.run(&mut workspace, &mut on_read));
-        let on_core = thread_time() - start_on_core;
-
-        let mut state = self.lock();
-        match source {
-            Source::Flash if read_until.is_none() => state.finish_reading(0),
-            Source::Flash => {}
-            Source::Compressed => state.queue.decoding -= 1,
-        }
-        state.meter.note_restore(job.origins.first().map(Origin::format), bytes, on_core);
-        state.timeline.record(Activity::Decode, layer, read_until.unwrap_or(start)..Instant::now(), bytes);
-        // A budget sets memory aside only for jobs that are running.
-        if state.budget.is_none() && !state.evicting {
-            state.staging.keep_workspace(workspace);
-        } else {
-            drop(workspace);
-        }
-        state.finish_job(units, &job, outcome);
-        // Whoever waits to free the region must hold the last reference to its memory.
-        drop(job);
-        self.pump(&mut state);
-        self.changed.notify_all();
-        state
+        let idle = state.staging.take_idle();
+        state.discard(idle);
+        state.workers.count -= 1;
     }
 }

@@ -1,10 +1,10 @@
 //! Restores KV blocks from the store or the compressed tier.
 
-use super::{Job, Room, Workspace, address_of, is_aligned};
+use super::{Job, Origin, ReusedBuffer, Workspace, address_of, is_aligned};
 use crate::codec::{self, Format};
 use crate::error::{PagerError, Result};
+use crate::layout::Part;
 use crate::memory::Memory;
-use crate::residency::{Origin, Part};
 use crate::store::Slot;
 
 /// A block as it was held, checked, and still to be put in place.
@@ -61,7 +61,7 @@ pub(super) fn restore(job: &Job, workspace: &mut Workspace, on_read: &mut dyn Fn
     Ok(())
 }
 
-fn place(memory: &dyn Memory, &Held { part, origin, bytes }: &Held<'_>, room: &mut Room) -> Result<()> {
+fn place(memory: &dyn Memory, &Held { part, origin, bytes }: &Held<'_>, room: &mut ReusedBuffer) -> Result<()> {
     let (extent, format) = (part.extent, origin.format());
     if format == Format::Raw && bytes.len() == extent.bytes() {
         return memory.write(extent, bytes);

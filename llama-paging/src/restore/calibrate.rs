@@ -1,14 +1,18 @@
 //! First measurements of the CPU and of flash, for before there has been a real restore.
 
 use std::hint::black_box;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use super::{ModelFile, thread_time};
+use super::ModelFile;
 use crate::codec::{self, BLOCK_TOKENS, BlockShape, Format, Role};
-use crate::error::{PagerError, Result, catch_panic};
-use crate::memory::{Buffer, FRAME};
+use crate::error::Result;
+use crate::layout::FRAME;
+use crate::os::Buffer;
+use crate::os::threads::{map_in_parallel, thread_time};
 use crate::store::checksum;
+use crate::sync::lock;
 
 const DEPTHS: [usize; 4] = [1, 2, 4, 8];
 const REQUEST: usize = 1 << 20;
@@ -48,25 +52,19 @@ pub(crate) struct Survey {
 pub(crate) fn survey(file: &ModelFile, disturbed: &(dyn Fn() -> bool + Sync)) -> Result<Option<Survey>> {
     let mut trials = Vec::new();
     for (trial, depth) in DEPTHS.into_iter().enumerate() {
-        let mut buffers = (0..depth).map(|_| Buffer::new(REQUEST)).collect::<Result<Vec<_>>>()?;
-        buffers.iter_mut().for_each(|buffer| buffer.fill(1));
+        let buffers = (0..depth).map(|_| Buffer::new(REQUEST).map(Mutex::new)).collect::<Result<Vec<_>>>()?;
+        // Page faults are no part of what flash costs.
+        buffers.iter().for_each(|buffer| lock(buffer).fill(1));
         let (next, bytes, start) = (AtomicU64::new(0), AtomicU64::new(0), Instant::now());
-        let read = |buffer: &mut Buffer| loop {
+        let read = |buffer: &Mutex<Buffer>| loop {
             let offset = next.fetch_add(REQUEST as u64, Relaxed);
             if disturbed() || offset >= BYTES_PER_DEPTH || start.elapsed() > TIME_PER_DEPTH {
                 return Ok(());
             }
-            file.read(buffer, trial as u64 * BYTES_PER_DEPTH + offset)?;
+            file.read(&mut lock(buffer), trial as u64 * BYTES_PER_DEPTH + offset)?;
             bytes.fetch_add(REQUEST as u64, Relaxed);
         };
-        catch_panic(|| {
-            std::thread::scope(|scope| {
-                let readers: Vec<_> = buffers.iter_mut().map(|buffer| scope.spawn(|| read(buffer))).collect();
-                readers.into_iter().try_for_each(|reader| {
-                    reader.join().map_err(|_| PagerError::Internal("a reader panicked".into()))?
-                })
-            })
-        })?;
+        map_in_parallel(&buffers, read)?;
         trials.push(Survey { depth, bytes: bytes.into_inner(), seconds: start.elapsed().as_secs_f64() });
         if disturbed() {
             return Ok(None);

@@ -4,28 +4,30 @@
 
 mod blocks;
 mod calibrate;
-mod cores;
 mod model_file;
+mod region;
 mod save;
 mod weights;
 
 use std::sync::Arc;
 
 pub(crate) use calibrate::{SURVEY_BYTES, SURVEY_STAGING, Survey, seconds_per_byte, survey};
-pub(crate) use cores::{prefer_fast_cores, process_time, thread_time, wake_promptly};
 pub(crate) use model_file::ModelFile;
+pub(crate) use region::PagedRegion;
 pub(crate) use save::{Recipe, SaveJob};
-pub(crate) use weights::{Repack, Run, fill_weights};
+pub(crate) use weights::fill_weights;
 
-use crate::codec::Format;
 use crate::error::Result;
-use crate::fs::ALIGNMENT;
-use crate::memory::{Buffer, Extent, Memory};
-use crate::residency::{Origin, Part, Region};
+use crate::layout::{self, Extent, Format, Part};
+use crate::memory::Memory;
+use crate::os::{ALIGNMENT, Buffer};
+use crate::store::Slot;
+
+pub(crate) type Origin = layout::Origin<Arc<Slot>>;
 
 /// Restores consecutive units that all come from the model file, all from the store, or all from RAM.
 pub(crate) struct Job {
-    pub region: Arc<Region>,
+    pub region: Arc<PagedRegion>,
     pub first: usize,
     pub origins: Vec<Origin>,
 }
@@ -58,9 +60,9 @@ impl Origin {
 #[derive(Default)]
 pub(crate) struct Workspace {
     /// What comes from flash, where it cannot go straight into place.
-    read: Room,
+    read: ReusedBuffer,
     /// What is decoded or repacked, likewise.
-    made: Room,
+    made: ReusedBuffer,
 }
 
 impl Workspace {
@@ -70,9 +72,9 @@ impl Workspace {
 }
 
 #[derive(Default)]
-struct Room(Option<Buffer>);
+struct ReusedBuffer(Option<Buffer>);
 
-impl Room {
+impl ReusedBuffer {
     /// `len` aligned bytes.
     fn get(&mut self, len: usize) -> Result<&mut [u8]> {
         let buffer = self.0.take().filter(|buffer| buffer.len() >= len).map_or_else(|| Buffer::new(len), Ok)?;

@@ -19,6 +19,10 @@ pub(crate) struct ModelFile {
 impl ModelFile {
     pub fn open(file_system: &dyn FileSystem, fd: BorrowedFd<'_>) -> Result<Self> {
         let (file, path) = file_system.open_model(fd).map_err(PagerError::io("reopen", "the model file".as_ref()))?;
+        Self::new(file, path)
+    }
+
+    pub fn new(file: Box<dyn File>, path: PathBuf) -> Result<Self> {
         let stamp = file.stamp().map_err(PagerError::io("examine", &path))?;
         // The weights are about to be held in the pager's own memory.
         file.drop_cache();

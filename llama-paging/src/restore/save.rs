@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use super::{address_of, is_aligned};
+use super::{Origin, PagedRegion, address_of, is_aligned};
 use crate::codec::{self, Format};
 use crate::error::{PagerError, Result};
-use crate::memory::{Buffer, Memory};
-use crate::residency::{Blob, Origin, Part, Region};
+use crate::layout::{Blob, Part};
+use crate::memory::Memory;
+use crate::os::Buffer;
 use crate::store::{Block, Slot, Store};
 
 /// How to get a unit's copy.
@@ -19,7 +20,7 @@ pub(crate) enum Recipe {
 
 /// Copies consecutive units, which nothing writes meanwhile.
 pub(crate) struct SaveJob {
-    pub region: Arc<Region>,
+    pub region: Arc<PagedRegion>,
     pub first: usize,
     pub recipes: Vec<Recipe>,
     /// `None` for the compressed tier.

@@ -3,46 +3,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Job, ModelFile, Workspace, address_of};
+use super::{Job, ModelFile, Origin, Workspace, address_of};
 use crate::error::Result;
-use crate::fs::ALIGNMENT;
-use crate::memory::{Extent, Memory};
-use crate::residency::Origin;
+use crate::layout::{Extent, Repack, Run};
+use crate::memory::Memory;
+use crate::os::ALIGNMENT;
 use crate::store::checksum;
-
-/// Bytes of a buffer that are consecutive in a model file.
-pub(crate) struct Run {
-    pub file: Arc<ModelFile>,
-    pub file_offset: u64,
-    pub range: Range<usize>,
-    pub repack: Option<Repack>,
-}
-
-/// Rearranges a tensor's rows, in groups that are independent of each other.
-pub(crate) struct Repack {
-    pub group_bytes: usize,
-    /// From whole groups, or the shorter last one, to the same number of bytes.
-    pub apply: Box<Rearrange>,
-}
-
-type Rearrange = dyn Fn(&[u8], &mut [u8]) + Send + Sync;
-
-impl Run {
-    pub fn is_repacked(&self) -> bool {
-        self.repack.is_some()
-    }
-
-    /// What has to be read to make `wanted`.
-    fn source_of(&self, wanted: &Range<usize>) -> Range<usize> {
-        let group = self.repack.as_ref().map_or(1, |repack| repack.group_bytes);
-        let (start, end) = (wanted.start - self.range.start, wanted.end - self.range.start);
-        self.range.start + start / group * group..(self.range.start + end.next_multiple_of(group)).min(self.range.end)
-    }
-
-    fn file_offset_of(&self, offset: usize) -> u64 {
-        self.file_offset + (offset - self.range.start) as u64
-    }
-}
 
 impl Repack {
     /// Repacks `source`, and puts the part that starts `skip` bytes in into `out`.
@@ -68,7 +34,7 @@ impl Repack {
 /// Fills `range` of a committed buffer from `runs`. `inspect` sees the bytes before they are handed over.
 pub(crate) fn fill_weights(
     memory: &dyn Memory,
-    runs: &[Run],
+    (runs, files): (&[Run], &[Arc<ModelFile>]),
     range: Range<usize>,
     workspace: &mut Workspace,
     on_read: &mut dyn FnMut(u64),
@@ -93,7 +59,7 @@ pub(crate) fn fill_weights(
     });
 
     for (run, piece) in &direct {
-        run.file.read(&mut image[in_image(piece)], run.file_offset_of(piece.start))?;
+        files[run.file].read(&mut image[in_image(piece)], run.file_offset_of(piece.start))?;
     }
     let padded = |run: &Run, piece: &Range<usize>| run.source_of(piece).len().next_multiple_of(ALIGNMENT) + ALIGNMENT;
     let mut sources = Vec::new();
@@ -101,7 +67,7 @@ pub(crate) fn fill_weights(
         let mut room = workspace.read.get(staged.iter().map(|(run, piece)| padded(run, piece)).sum())?;
         for (run, piece) in &staged {
             let (pages, source) = (room.split_off_mut(..padded(run, piece)).unwrap_or_default(), run.source_of(piece));
-            sources.push(run.file.read_padded(pages, run.file_offset_of(source.start), source.len())?);
+            sources.push(files[run.file].read_padded(pages, run.file_offset_of(source.start), source.len())?);
         }
     }
     on_read(pieces.clone().map(|(run, piece)| run.source_of(&piece).len() as u64).sum());
@@ -125,7 +91,7 @@ pub(crate) fn fill_weights(
 }
 
 pub(super) fn restore(job: &Job, workspace: &mut Workspace, on_read: &mut dyn FnMut(u64)) -> Result<Vec<u64>> {
-    let (parts, runs) = (job.parts(), &job.region.runs);
+    let (parts, runs, files) = (job.parts(), &job.region.runs, &job.region.files);
     let start = parts[0].extent.offset;
     let range = start..start + parts.iter().map(|part| part.extent.len).sum::<usize>();
     let mut checksums = Vec::new();
@@ -134,16 +100,16 @@ pub(super) fn restore(job: &Job, workspace: &mut Workspace, on_read: &mut dyn Fn
             let Extent { offset, len, .. } = part.extent;
             let found = checksum(&image[offset - start..][..len]);
             let after = &runs[runs.partition_point(|run| run.range.end <= offset)..];
-            let mut files = after.iter().take_while(|run| run.range.start < offset + len).map(|run| &run.file);
+            let mut sources = after.iter().take_while(|run| run.range.start < offset + len).map(|run| &files[run.file]);
             match origin {
                 Origin::ModelFile(Some(expected)) if *expected == found => {}
-                Origin::ModelFile(None) => files.try_for_each(|file| file.check_unchanged())?,
-                _ => return Err(files.next().unwrap_or(&runs[0].file).changed()),
+                Origin::ModelFile(None) => sources.try_for_each(|file| file.check_unchanged())?,
+                _ => return Err(sources.next().unwrap_or(&files[0]).changed()),
             }
             checksums.push(found);
         }
         Ok(())
     };
-    fill_weights(&*job.region.memory, runs, range, workspace, on_read, &mut verify)?;
+    fill_weights(&*job.region.memory, (runs, files), range, workspace, on_read, &mut verify)?;
     Ok(checksums)
 }

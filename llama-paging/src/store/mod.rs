@@ -5,34 +5,39 @@
 
 mod space;
 
-use std::io::{IoSlice, IoSliceMut};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use space::Space;
 
-use crate::codec::Format;
 use crate::config::PagerConfig;
 use crate::error::{PagerError, Result};
 use crate::fs::{self, ALIGNMENT, File};
-use crate::memory::Buffer;
+use crate::layout::{FRAME, Format, merged};
+use crate::os::Buffer;
 use crate::sync::lock;
+
+/// More dropped blocks than this seldom lie together, unless the store is empty.
+const MAX_BLOCKS_PER_HOLE: usize = 64;
 
 pub(crate) fn checksum(bytes: &[u8]) -> u64 {
     twox_hash::XxHash3_64::oneshot(bytes)
 }
 
 pub(crate) struct Store {
-    file: Box<dyn File>,
+    /// `None` once the store has left its file with no block to keep.
+    file: RwLock<Option<Box<dyn File>>>,
     path: PathBuf,
     quota: Option<u64>,
     in_memory: bool,
     space: Mutex<Space>,
     /// Ranges whose slots are gone. Punching is slow, so it is left to [`Store::reclaim`].
-    /// `None` once the store is closed.
-    dropped: Mutex<Option<Vec<Range<u64>>>>,
+    dropped: Mutex<Vec<Range<u64>>>,
+    /// Whether the file has to stay as it is, whatever slots are dropped.
+    frozen: AtomicBool,
     bytes: AtomicU64,
 }
 
@@ -76,16 +81,28 @@ impl Store {
         if in_memory {
             tracing::warn!(path = %path.display(), "the store is in RAM, so evicting KV to it frees nothing");
         }
-        let (space, dropped, bytes) = (Mutex::default(), Mutex::new(Some(Vec::new())), AtomicU64::new(0));
-        Arc::new(Self { file, path: path.to_owned(), quota, in_memory, space, dropped, bytes })
+        Arc::new(Self {
+            file: RwLock::new(Some(file)),
+            path: path.to_owned(),
+            quota,
+            in_memory,
+            space: Mutex::default(),
+            dropped: Mutex::default(),
+            frozen: AtomicBool::new(false),
+            bytes: AtomicU64::new(0),
+        })
     }
 
     /// A store with no name, which vanishes with the process.
     pub fn scratch(config: &PagerConfig) -> Result<Arc<Self>> {
-        let (files, folder) = (&config.file_system, &config.cache_dir);
-        files.create_folder(folder).map_err(PagerError::io("create", folder))?;
-        let file = files.create_scratch(folder).map_err(PagerError::io("create a file in", folder))?;
-        Ok(Self::new(file, folder, config.disk_quota))
+        Ok(Self::new(scratch_file(config)?, &config.cache_dir, config.disk_quota))
+    }
+
+    /// Runs one operation on the file.
+    fn with_file<T>(&self, action: &'static str, operation: impl FnOnce(&dyn File) -> io::Result<T>) -> Result<T> {
+        let file = self.file.read().unwrap_or_else(PoisonError::into_inner);
+        let file = file.as_deref().ok_or_else(|| io::Error::other("its pager has been dropped"));
+        file.and_then(operation).map_err(PagerError::io(action, &self.path))
     }
 
     pub fn bytes(&self) -> u64 {
@@ -119,7 +136,7 @@ impl Store {
         let mut parts: Vec<_> = blocks.iter().map(|block| IoSlice::new(block.padded)).collect();
         for run in adjacent_runs(&slots) {
             let offset = slots[run.start].address.offset;
-            fs::write_all(&*self.file, &mut parts[run], offset).map_err(PagerError::io("write to", &self.path))?;
+            self.with_file("write to", |file| fs::write_all(file, &mut parts[run], offset))?;
         }
         Ok(slots)
     }
@@ -135,22 +152,38 @@ impl Store {
     }
 
     pub fn sync(&self) -> Result<()> {
-        self.file.sync().map_err(PagerError::io("sync", &self.path))
+        self.with_file("sync", |file| file.sync())
     }
 
     pub fn len(&self) -> Result<u64> {
-        Ok(self.file.stamp().map_err(PagerError::io("examine", &self.path))?.0)
+        Ok(self.with_file("examine", |file| file.stamp())?.0)
     }
 
     /// Gives the space of dropped slots back to the file system.
     pub fn reclaim(&self) {
-        let mut dropped = lock(&self.dropped).as_mut().map(std::mem::take).unwrap_or_default();
-        dropped.sort_unstable_by_key(|range| range.start);
-        for run in dropped.chunk_by(|before, next| before.end == next.start) {
-            self.punch(run[0].start..run[run.len() - 1].end);
-        }
+        self.reclaim_within(usize::MAX);
+    }
+
+    /// Like [`Store::reclaim`] if that takes at most `max_holes` calls. Otherwise it does nothing, and returns `false`.
+    pub fn reclaim_within(&self, max_holes: usize) -> bool {
+        // A hole also covers the unused space between dropped blocks, so nothing may be written there meanwhile.
         let mut space = lock(&self.space);
-        dropped.into_iter().for_each(|range| space.give_back(range));
+        let mut dropped = lock(&self.dropped);
+        // Sorting a long backlog again for each call would cost more than it could save.
+        if dropped.len() > max_holes.saturating_mul(MAX_BLOCKS_PER_HOLE) && self.bytes() > 0 {
+            return false;
+        }
+        dropped.sort_unstable_by_key(|range| range.start);
+        let runs = dropped.chunk_by(|before, next| space.is_unused(before.end..next.start));
+        let holes: Vec<_> = runs.map(|run| run[0].start..run[run.len() - 1].end).collect();
+        if holes.len() > max_holes {
+            return false;
+        }
+        let freed = std::mem::take(&mut *dropped);
+        drop(dropped);
+        holes.into_iter().for_each(|hole| self.punch(hole));
+        freed.into_iter().for_each(|range| space.give_back(range));
+        true
     }
 
     /// Gives back all that no slot claims, such as what a process left when it was killed.
@@ -168,17 +201,51 @@ impl Store {
     }
 
     /// Leaves the file as it is from now on, whatever slots are dropped.
-    pub fn close(&self) {
+    pub fn freeze(&self) {
         self.reclaim();
-        *lock(&self.dropped) = None;
+        self.frozen.store(true, Relaxed);
+    }
+
+    /// Closes the file of a frozen store, which nothing writes any more. Blocks that are still in use first move to a
+    /// file with no name, at the same offsets. If that fails, the store keeps the file that it has.
+    pub fn leave_file(&self, config: &PagerConfig) -> Result<()> {
+        self.reclaim();
+        let live = merged(lock(&self.space).taken());
+        let copy = (!live.is_empty()).then(|| self.copy_to_scratch(&live, config)).transpose()?;
+        *self.file.write().unwrap_or_else(PoisonError::into_inner) = copy;
+        self.frozen.store(false, Relaxed);
+        Ok(())
+    }
+
+    fn copy_to_scratch(&self, ranges: &[Range<u64>], config: &PagerConfig) -> Result<Box<dyn File>> {
+        let (copy, mut passing) = (scratch_file(config)?, Buffer::new(FRAME)?);
+        for range in ranges {
+            for offset in range.clone().step_by(FRAME) {
+                let bytes = &mut passing[..FRAME.min((range.end - offset) as usize)];
+                let len = bytes.len();
+                self.with_file("read", |file| fs::read_all(file, &mut [IoSliceMut::new(bytes)], offset, len))?;
+                fs::write_all(&*copy, &mut [IoSlice::new(bytes)], offset)
+                    .map_err(PagerError::io("write to", &config.cache_dir))?;
+            }
+        }
+        Ok(copy)
     }
 
     /// Where holes cannot be made, the space is still used again.
     fn punch(&self, range: Range<u64>) {
-        if let Err(error) = self.file.punch_hole(range.start, range.end - range.start) {
+        let punch = |file: &dyn File| file.punch_hole(range.start, range.end - range.start);
+        if !self.frozen.load(Relaxed)
+            && let Err(error) = self.with_file("make a hole in", punch)
+        {
             tracing::debug!(%error, "cannot return the store's space to the file system");
         }
     }
+}
+
+fn scratch_file(config: &PagerConfig) -> Result<Box<dyn File>> {
+    let (files, folder) = (&config.file_system, &config.cache_dir);
+    files.create_folder(folder).map_err(PagerError::io("create", folder))?;
+    files.create_scratch(folder).map_err(PagerError::io("create a file in", folder))
 }
 
 impl Slot {
@@ -188,8 +255,7 @@ impl Slot {
         for run in adjacent_runs(slots) {
             let Slot { store, address } = &*slots[run.start];
             let len = slots[run.clone()].iter().map(|slot| slot.address.padded_len()).sum();
-            fs::read_all(&*store.file, &mut parts[run], address.offset, len)
-                .map_err(PagerError::io("read", &store.path))?;
+            store.with_file("read", |file| fs::read_all(file, &mut parts[run], address.offset, len))?;
         }
         Ok(())
     }
@@ -216,9 +282,7 @@ impl Slot {
 impl Drop for Slot {
     fn drop(&mut self) {
         self.store.bytes.fetch_sub(self.address.padded_len() as u64, Relaxed);
-        if let Some(dropped) = &mut *lock(&self.store.dropped) {
-            dropped.push(self.address.range());
-        }
+        lock(&self.store.dropped).push(self.address.range());
     }
 }
 

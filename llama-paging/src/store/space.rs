@@ -63,6 +63,15 @@ impl Space {
         starts.zip(ends).map(|(start, end)| start..end).filter(|gap| !gap.is_empty()).collect()
     }
 
+    /// Whether a range holds no block: neither one that is taken, nor one that something unreadable may name.
+    pub fn is_unused(&self, range: Range<u64>) -> bool {
+        range.is_empty() || (range.start >= self.first_lane * LANE && self.is_free(range))
+    }
+
+    pub fn taken(&self) -> impl Iterator<Item = Range<u64>> {
+        self.taken.iter().map(|(&start, &end)| start..end)
+    }
+
     fn is_free(&self, range: Range<u64>) -> bool {
         self.taken.range(..range.end).next_back().is_none_or(|(_, &end)| end <= range.start)
     }

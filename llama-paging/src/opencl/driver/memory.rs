@@ -8,6 +8,7 @@ use cl3::ext::*;
 
 use super::{Context, Handle, Queue};
 use crate::opencl::error::{OpenClError, Result};
+use crate::os::Pages;
 
 /// Direct I/O needs its buffers on such a boundary.
 pub(in crate::opencl) const PAGE: usize = 4096;
@@ -57,10 +58,8 @@ impl Drop for Shared {
             // SAFETY: the whole pages inside this allocation are ours, and nothing reads them again.
             // `free` alone would keep them in the process.
             unsafe {
-                let (page, start) = (libc::sysconf(libc::_SC_PAGESIZE) as usize, self.start().addr());
-                let first = start.next_multiple_of(page);
-                let len = ((start + self.len) / page * page).saturating_sub(first);
-                libc::madvise(self.start().with_addr(first).cast(), len, libc::MADV_DONTNEED);
+                let pages = Pages::within(self.start(), self.len);
+                pages.discard(0..pages.len);
             }
         }
         call!(clSVMFree(self.context.handle.0, self.raw.0));

@@ -22,6 +22,8 @@ pub(in crate::opencl) struct Facts {
     pub little_endian: bool,
     pub has_long: bool,
     pub fine_grained_svm: bool,
+    /// Whether its memory is the host's RAM.
+    pub unified_memory: bool,
     pub compute_units: usize,
     pub group_items: usize,
     pub local_bytes: u64,
@@ -52,6 +54,7 @@ impl Facts {
             little_endian: number(CL_DEVICE_ENDIAN_LITTLE) != 0,
             has_long: text(data(CL_DEVICE_PROFILE)) == "FULL_PROFILE" || extensions.contains("cles_khr_int64"),
             fine_grained_svm: number(CL_DEVICE_SVM_CAPABILITIES) & CL_DEVICE_SVM_FINE_GRAIN_BUFFER != 0,
+            unified_memory: number(CL_DEVICE_HOST_UNIFIED_MEMORY) != 0,
             compute_units: number(CL_DEVICE_MAX_COMPUTE_UNITS).max(1) as usize,
             group_items: number(CL_DEVICE_MAX_WORK_GROUP_SIZE) as usize,
             local_bytes: number(CL_DEVICE_LOCAL_MEM_SIZE),

@@ -6,7 +6,7 @@ use std::time::Duration;
 use cl3::ext::*;
 
 use super::{Buffer, Context, Handle, Kernel};
-use crate::memory::Extent;
+use crate::layout::Extent;
 use crate::opencl::error::Result;
 
 /// The work-groups of a launch. A group's items all lie along the first dimension.

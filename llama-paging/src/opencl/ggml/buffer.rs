@@ -8,7 +8,7 @@ use llama_cpp_sys_2::*;
 use llama_paging_sys as raw;
 
 use super::{Node, guarded};
-use crate::memory::Extent;
+use crate::layout::Extent;
 use crate::opencl::allocation::Allocation;
 use crate::opencl::driver::Queue;
 use crate::opencl::error::{OpenClError, Result};
@@ -59,7 +59,7 @@ pub(super) fn new(
 ///
 /// `new` made `buffer`, and it lasts for `'a`.
 pub(super) unsafe fn contents<'a>(buffer: ggml_backend_buffer_t) -> (&'a Contents, &'a raw::ggml_backend_buffer) {
-    // SAFETY: the caller's promise.
+    // SAFETY: a buffer from `new` has its boxed `Contents` as its context until it is freed.
     unsafe {
         let buffer = &*buffer.cast::<raw::ggml_backend_buffer>();
         (&*buffer.context.cast(), buffer)
@@ -72,7 +72,7 @@ pub(super) unsafe fn contents<'a>(buffer: ggml_backend_buffer_t) -> (&'a Content
 ///
 /// `buffer` is null or alive.
 pub(super) unsafe fn is_ours(buffer: ggml_backend_buffer_t) -> bool {
-    // SAFETY: the caller's promise. A buffer with callbacks has a base.
+    // SAFETY: the buffer is null or alive, and one with callbacks has a base.
     unsafe {
         let has_base = buffer.cast::<raw::ggml_backend_buffer>().as_ref().and_then(|buffer| buffer.iface.get_base);
         has_base.is_some_and(|base| base(buffer).addr() == BASE)
@@ -122,7 +122,11 @@ fn part_of(tensor: &ggml_tensor, offset: usize, len: usize) -> Extent {
 
 unsafe extern "C" fn free(buffer: ggml_backend_buffer_t) {
     // SAFETY: ggml calls this once, on a buffer from `new`.
-    drop(unsafe { Box::from_raw((*buffer.cast::<raw::ggml_backend_buffer>()).context.cast::<Contents>()) });
+    let contents = unsafe { Box::from_raw((*buffer.cast::<raw::ggml_backend_buffer>()).context.cast::<Contents>()) };
+    // The driver would free the parent's memory, or wait for threads that a forked child does not have.
+    if contents.gpu.is_inherited() {
+        std::mem::forget(contents);
+    }
 }
 
 extern "C" fn base(_: ggml_backend_buffer_t) -> *mut c_void {

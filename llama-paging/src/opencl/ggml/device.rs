@@ -10,12 +10,12 @@ use llama_paging_sys as raw;
 
 use super::buffer::{self, Storage};
 use super::{Graph, Node, guarded};
-use crate::error::Result as PagerResult;
-use crate::memory::{Memory, Provider, Scratch, Span};
+use crate::error::{PagerError, Result as PagerResult};
+use crate::memory::{BufferRequest, Capabilities, DeviceStaging, Memory, Provider, Scratch};
 use crate::opencl::gpu::Gpu;
+use crate::opencl::ops;
 use crate::opencl::paged::Paged;
 use crate::opencl::plain::Plain;
-use crate::opencl::{ops, staging};
 
 /// A device type that llama.cpp has no name for. It gives every GPU and accelerator to models that did not ask for
 /// one; this device it uses only when told to. The value is within the range of the C++ enum.
@@ -103,7 +103,7 @@ impl Registration {
     ///
     /// `device` is that of a registration.
     unsafe fn of(device: ggml_backend_dev_t) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: a registration's device has its leaked `Parts` as its context.
         Self(unsafe { &*(*device.cast::<raw::ggml_backend_device>()).context.cast() })
     }
 }
@@ -113,9 +113,16 @@ impl Provider for Registration {
         buffer_type == self.buffer_type()
     }
 
-    fn allocate(&self, spans: &[Span]) -> PagerResult<(ggml_backend_buffer_t, Arc<dyn Memory>)> {
-        let (paged, size) = (Arc::new(Paged::new(self.gpu(), spans)?), spans.last().map_or(0, |span| span.range.end));
-        Ok((buffer::new(self.buffer_type(), self.gpu(), Storage::Paged(paged.clone()), size), paged))
+    fn capabilities(&self) -> Capabilities {
+        self.gpu().capabilities()
+    }
+
+    fn allocate(&self, request: &BufferRequest<'_>) -> PagerResult<(ggml_backend_buffer_t, Arc<dyn Memory>)> {
+        if self.gpu().is_inherited() {
+            return Err(PagerError::Forked);
+        }
+        let paged = Arc::new(Paged::new(self.gpu(), request.spans)?);
+        Ok((buffer::new(self.buffer_type(), self.gpu(), Storage::Paged(paged.clone()), request.len()), paged))
     }
 
     fn scratch(&self, buffer: ggml_backend_buffer_t) -> Option<Arc<dyn Scratch>> {
@@ -129,19 +136,8 @@ impl Provider for Registration {
         }
     }
 
-    fn staging_bytes(&self) -> u64 {
-        self.gpu().overhead.load(Relaxed) + self.gpu().pinned.total.load(Relaxed)
-    }
-
-    fn staging_to_come(&self) -> u64 {
-        let gpu = self.gpu();
-        let restores_over_a_bus = !gpu.shares_memory && gpu.paged_buffers.load(Relaxed) > 0;
-        if restores_over_a_bus { staging::MOST_BYTES.saturating_sub(gpu.pinned.total.load(Relaxed)) } else { 0 }
-    }
-
-    fn release_staging(&self) {
-        self.gpu().pinned.free_idle();
-        self.gpu().lanes.free_workspaces();
+    fn staging(&self) -> Option<Arc<dyn DeviceStaging>> {
+        Some(self.gpu().clone())
     }
 }
 
@@ -166,6 +162,9 @@ unsafe extern "C" fn buffer_type_name(kind: ggml_backend_buffer_type_t) -> *cons
 unsafe extern "C" fn alloc_buffer(kind: ggml_backend_buffer_type_t, size: usize) -> ggml_backend_buffer_t {
     // SAFETY: ggml passes our buffer type.
     let gpu = unsafe { Registration::of(ggml_backend_buft_get_device(kind)) }.gpu();
+    if gpu.is_inherited() {
+        return ptr::null_mut();
+    }
     buffer::new(kind, gpu, Storage::Plain(Arc::new(Plain::new(gpu, size))), size)
 }
 

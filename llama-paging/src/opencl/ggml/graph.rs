@@ -32,7 +32,7 @@ impl<'a> Graph<'a> {
     ///
     /// The graph and its tensors last unchanged for `'a`.
     pub(super) unsafe fn new(raw: *mut ggml_cgraph) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: the graph is alive for `'a`.
         Self { raw, len: unsafe { ggml_graph_n_nodes(raw) } as usize, nodes: PhantomData }
     }
 

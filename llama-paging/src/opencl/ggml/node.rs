@@ -14,7 +14,7 @@ impl<'a> Node<'a> {
     ///
     /// `tensor` is null, or it and all that it points to last unchanged for `'a`.
     pub(super) unsafe fn new(tensor: *const ggml_tensor) -> Option<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the tensor is null, or lasts unchanged for `'a`.
         unsafe { tensor.as_ref() }.map(Self)
     }
 

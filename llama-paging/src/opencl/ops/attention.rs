@@ -10,7 +10,7 @@ use crate::opencl::error::{OpenClError, Result};
 use crate::opencl::ggml::Node;
 use crate::opencl::lane::Lane;
 use crate::opencl::programs::Variant;
-use crate::opencl::tuning::{LEAST_GROUP, Style, Tuning};
+use crate::opencl::tuning::{MIN_GROUP, Style, Tuning};
 
 /// Mirrors `Plan` in `kernels/queries.cl`.
 #[derive(Clone, Copy)]
@@ -82,9 +82,9 @@ impl<'a> Attention<'a> {
         }
         let tile = queries.next_power_of_two().clamp(2, 8);
         let constants = [constants[0], constants[1], ("QUERIES", tile), ("TYPE", self.k.type_ as usize)];
-        let wanted = tuning.compute_units * LEAST_GROUP * if tuning.style == Style::Vector { 2 } else { 16 };
+        let wanted = tuning.compute_units * MIN_GROUP * if tuning.style == Style::Vector { 2 } else { 16 };
         let kernel = Variant::new("attention", &constants);
-        Division { kernel, tile, items: LEAST_GROUP, group_items: LEAST_GROUP, cells: LEAST_GROUP, wanted }
+        Division { kernel, tile, items: MIN_GROUP, group_items: MIN_GROUP, cells: MIN_GROUP, wanted }
     }
 
     /// Keys or values. The kernels look a block up once for many cells, so cell 0 must start a block.
@@ -137,6 +137,6 @@ impl<'a> Attention<'a> {
         Operand::new(lane, self.out)?;
         let parts = if splits > 8 { 16 } else { 1 };
         let kernel = Variant::new("attention_merge", &[("HEAD", head), ("PARTS", parts)]);
-        lane.launch(&kernel, arguments![plan, queries as u32], Grid::covering(queries * head / 4 * parts, LEAST_GROUP))
+        lane.launch(&kernel, arguments![plan, queries as u32], Grid::covering(queries * head / 4 * parts, MIN_GROUP))
     }
 }

@@ -9,7 +9,8 @@ use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 
 use crate::codec::BLOCK_TOKENS;
-use crate::memory::{Extent, Fill, Memory, Provider, Span, SpanKind};
+use crate::layout::{Extent, Span, SpanKind};
+use crate::memory::{BufferRequest, Contents, Fill, Memory, Provider};
 use crate::opencl::ggml::Registration;
 
 pub(super) type Tensor = *mut ggml_tensor;
@@ -78,7 +79,14 @@ impl Builder {
         let Some(device) = self.device else { return self.bytes(GGML_TYPE_F16, shape, bytes) };
 
         let span = Span { range: 0..bytes.len(), kind: SpanKind::Blocks { block_bytes } };
-        let (buffer, memory) = device.allocate(&[span]).unwrap();
+        let (buffer, memory) = device
+            .allocate(&BufferRequest {
+                buffer_type: device.buffer_type(),
+                spans: &[span],
+                contents: Contents::Kv,
+                trap: false,
+            })
+            .unwrap();
         for block in order {
             let extent = Extent::contiguous(block * block_bytes, block_bytes);
             memory.commit(&[extent], Fill::Restore).unwrap();

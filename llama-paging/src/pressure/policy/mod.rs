@@ -6,6 +6,7 @@ mod tests;
 use std::time::Duration;
 
 use super::MonitorConfig;
+use crate::os::Headroom;
 
 /// Stalls that are reported this close together are one stall.
 const ONE_STALL: Duration = Duration::from_secs(1);
@@ -38,26 +39,6 @@ impl Signal {
             20..40 => Some(Self::Background),
             40.. => Some(Self::Cached),
         }
-    }
-}
-
-/// The room under one limit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Headroom {
-    pub limit: u64,
-    /// Unused, or held by clean page cache.
-    pub free: u64,
-}
-
-impl Headroom {
-    /// What is kept free, so that others can go on allocating while an eviction runs.
-    pub fn reserve(self) -> u64 {
-        (self.limit / 10).min(512 << 20)
-    }
-
-    /// Free memory beyond the reserve.
-    pub fn spare(self) -> i128 {
-        i128::from(self.free) - i128::from(self.reserve())
     }
 }
 

@@ -1,0 +1,83 @@
+//! The operating system's files, behind the traits.
+
+use std::ffi::OsString;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::os::fd::BorrowedFd;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use super::{File, FileSystem};
+use crate::os::files::{self, UncachedFile};
+
+/// The real file system.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Os;
+
+impl FileSystem for Os {
+    fn open_model(&self, file: BorrowedFd<'_>) -> io::Result<(Box<dyn File>, PathBuf)> {
+        let (file, path) = UncachedFile::reopen(file)?;
+        Ok((Box::new(file), path.unwrap_or_else(|| "the model file".into())))
+    }
+
+    fn create_scratch(&self, folder: &Path) -> io::Result<Box<dyn File>> {
+        Ok(Box::new(UncachedFile::create_unnamed(folder)?))
+    }
+
+    fn open(&self, path: &Path, create: bool) -> io::Result<Box<dyn File>> {
+        Ok(Box::new(UncachedFile::open(path, create)?))
+    }
+
+    fn create_folder(&self, folder: &Path) -> io::Result<()> {
+        files::create_private_folder(folder)
+    }
+
+    fn list(&self, folder: &Path) -> io::Result<Vec<OsString>> {
+        std::fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name())).collect()
+    }
+
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        std::fs::rename(from, to)
+    }
+
+    fn remove(&self, path: &Path) -> io::Result<()> {
+        std::fs::remove_file(path)
+    }
+
+    fn sync_folder(&self, folder: &Path) -> io::Result<()> {
+        files::sync_folder(folder)
+    }
+}
+
+impl File for UncachedFile {
+    fn read_at(&self, parts: &mut [IoSliceMut<'_>], offset: u64) -> io::Result<usize> {
+        self.read_at(parts, offset)
+    }
+
+    fn write_at(&self, parts: &[IoSlice<'_>], offset: u64) -> io::Result<usize> {
+        self.write_at(parts, offset)
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.sync()
+    }
+
+    fn punch_hole(&self, offset: u64, len: u64) -> io::Result<()> {
+        self.punch_hole(offset, len)
+    }
+
+    fn drop_cache(&self) {
+        self.drop_cache();
+    }
+
+    fn stamp(&self) -> io::Result<(u64, SystemTime)> {
+        self.stamp()
+    }
+
+    fn try_lock(&self) -> io::Result<bool> {
+        self.try_lock()
+    }
+
+    fn is_in_memory(&self) -> bool {
+        self.is_in_memory()
+    }
+}

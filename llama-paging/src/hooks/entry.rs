@@ -1,0 +1,252 @@
+//! The hook table. Each entry fetches the runtime once, and lets no panic through.
+//!
+//! llama.cpp keeps every pointer that it passes valid for the call, which is what the `unsafe` here relies on.
+
+use std::ffi::{CStr, c_void};
+use std::ptr;
+
+use llama_cpp_sys_2::{self as ggml, ggml_backend_buffer_t, ggml_backend_buffer_type_t, ggml_tensor, llama_context};
+use llama_paging_sys as sys;
+
+use super::call::{self, Overwrites};
+use super::context::Context;
+use super::failures::{self, guard};
+use super::graph::GraphPass;
+use super::tensor::Tensor;
+use super::{Runtime, buffers, items, kv, sequence, transfer, weights};
+use crate::attention;
+use crate::error::{PagerError, Result};
+use crate::os::address_space;
+
+pub(crate) fn install() -> Result<()> {
+    // SAFETY: the table is static, and the check gives a static string or null.
+    unsafe {
+        sys::llama_paging_install(&HOOKS);
+        match sys::llama_paging_missing_patch() {
+            file if file.is_null() => Ok(()),
+            file => Err(PagerError::PatchMissing(CStr::from_ptr(file).to_string_lossy().into_owned())),
+        }
+    }
+}
+
+/// Runs a hook's work. A failure gives `on_failure`.
+fn answer<T>(on_failure: T, work: impl FnOnce(&'static Runtime) -> Result<T>) -> T {
+    guard(on_failure, || work(Runtime::get()))
+}
+
+/// [`answer`] for a hook that says whether its work succeeded.
+fn attempt(work: impl FnOnce(&'static Runtime) -> Result<()>) -> bool {
+    answer(false, |runtime| work(runtime).map(|()| true))
+}
+
+/// [`answer`] for a hook whose work cannot fail.
+fn notify(work: impl FnOnce(&'static Runtime)) {
+    attempt(|runtime| {
+        work(runtime);
+        Ok(())
+    });
+}
+
+/// Defines the table, and an `extern "C"` function for each of its members.
+macro_rules! hooks {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {
+        static HOOKS: sys::llama_paging_hooks = sys::llama_paging_hooks {
+            $($name: {
+                #[allow(unsafe_op_in_unsafe_fn)]
+                unsafe extern "C" fn hook($($argument: $type),*) $(-> $result)? $body
+                Some(hook)
+            }),*
+        };
+    };
+}
+
+hooks! {
+    fn enabled() -> bool {
+        answer(false, |runtime| Ok(runtime.engine.settings().is_some()))
+    }
+
+    fn failures() -> u64 {
+        failures::count()
+    }
+
+    fn fail(what: sys::llama_paging_failure) {
+        guard((), || match what {
+            sys::LLAMA_PAGING_FAILURE_CACHE_UNUSABLE => Err(PagerError::CacheUnusable),
+            _ => Err(PagerError::OutOfMemory { bytes: 0, cause: "an allocation in llama.cpp failed".into() }),
+        });
+    }
+
+    fn address_space_is_limited() -> bool {
+        address_space::is_limited()
+    }
+
+    fn can_allocate(bytes: usize) -> bool {
+        attempt(|_| address_space::check(bytes as u64))
+    }
+
+    fn make_way(bytes: usize) {
+        attempt(|runtime| transfer::make_way(runtime, bytes));
+    }
+
+    fn alloc_weights(
+        model: *const c_void,
+        buffer_type: ggml_backend_buffer_type_t,
+        weights: *const sys::llama_paging_weight,
+        len: usize,
+        why: *mut sys::llama_paging_unpaged
+    ) -> ggml_backend_buffer_t {
+        answer(ptr::null_mut(), |runtime| {
+            let buffer = weights::allocate(runtime, model.addr(), buffer_type, items(weights, len))?;
+            Ok(buffer.inspect_err(|&refusal| *why = refusal).unwrap_or_default())
+        })
+    }
+
+    fn alloc_kv(
+        cache: *const c_void,
+        buffer_type: ggml_backend_buffer_type_t,
+        tensors: *const sys::llama_paging_kv,
+        len: usize
+    ) -> ggml_backend_buffer_t {
+        answer(ptr::null_mut(), |runtime| kv::allocate(runtime, cache.addr(), buffer_type, items(tensors, len)))
+    }
+
+    fn model_loaded() {
+        notify(|runtime| runtime.engine.model_loaded());
+    }
+
+    fn unpaged(owner: *const c_void, buffer_type: ggml_backend_buffer_type_t, bytes: usize, why: sys::llama_paging_unpaged) {
+        notify(|runtime| runtime.note_unpaged(owner.addr(), buffers::describe_unpaged(buffer_type, bytes, why)));
+    }
+
+    fn buffer_freed(buffer: ggml_backend_buffer_t) {
+        notify(|runtime| runtime.remove_buffer(buffer));
+    }
+
+    fn is_paged(buffer: ggml_backend_buffer_t) -> bool {
+        answer(true, |runtime| Ok(runtime.registry().buffer(buffer)?.is_some()))
+    }
+
+    fn model_is_paged(model: *const c_void) -> bool {
+        answer(true, |runtime| Ok(runtime.registry().pages_any_of(model.addr())))
+    }
+
+    fn context_created(context: *const sys::llama_paging_context) {
+        notify(|runtime| runtime.add_context(Context::new(runtime, &*context)));
+    }
+
+    fn context_record(key: *const c_void) -> *mut c_void {
+        let record = |runtime: &Runtime| runtime.registry().context(key.addr()).map(|context| context.record());
+        answer(ptr::null_mut(), |runtime| Ok(record(runtime).unwrap_or_default()))
+    }
+
+    fn context_freed(context: *const llama_context) {
+        notify(|runtime| runtime.remove_context(context.addr()));
+    }
+
+    fn buffer_clear(buffer: ggml_backend_buffer_t, value: u8) -> bool {
+        answer(true, |runtime| transfer::clear(runtime, buffer, value))
+    }
+
+    fn tensor_get(tensor: *const ggml_tensor, data: *mut c_void, offset: usize, len: usize) -> bool {
+        answer(true, |runtime| transfer::get(runtime, Tensor::new(tensor), offset, data.cast(), len))
+    }
+
+    fn tensor_set(tensor: *mut ggml_tensor, data: *const c_void, offset: usize, len: usize) -> bool {
+        answer(true, |runtime| transfer::set(runtime, Tensor::new(tensor), offset, items(data.cast(), len)))
+    }
+
+    fn tensor_memset(tensor: *mut ggml_tensor, value: u8, offset: usize, len: usize) -> bool {
+        answer(true, |runtime| transfer::fill(runtime, Tensor::new(tensor), offset..offset + len, value))
+    }
+
+    fn tensor_copy(source: *const ggml_tensor, target: *mut ggml_tensor) -> bool {
+        answer(true, |runtime| transfer::copy(runtime, Tensor::new(source), Tensor::new(target)))
+    }
+
+    fn call_begin(context: *mut llama_context, computes: bool) -> bool {
+        let threads = computes.then(|| ggml::llama_n_threads_batch(context).max(1) as usize);
+        attempt(|runtime| call::begin(runtime, context.addr(), threads))
+    }
+
+    fn call_rewrites(on: bool) {
+        call::with_current(|call| call.into_iter().for_each(|call| call.rewrites.set(on)));
+    }
+
+    fn call_settle(undo: bool) -> bool {
+        guard(false, || Ok(call::with_current(|call| call.is_some_and(|call| call.settle(undo)))))
+    }
+
+    fn call_end() {
+        notify(call::end);
+    }
+
+    fn graph_allocated(nodes: *const *mut ggml_tensor, node_count: usize, leafs: *const *mut ggml_tensor, leaf_count: usize) -> bool {
+        let tensors = items(nodes, node_count).iter().chain(items(leafs, leaf_count)).map(|&tensor| Tensor::new(tensor));
+        attempt(|runtime| {
+            call::with_current(|call| {
+                let Some(call) = call else { return Ok(()) };
+                call.context.plan_scratch(runtime, tensors);
+                call.admit_scratch()
+            })
+        })
+    }
+
+    fn ubatch_begin(described: *const sys::llama_paging_overwrites) -> bool {
+        let sys::llama_paging_overwrites { caches, n_caches, recurrent_bytes, is_last } = *described;
+        attempt(|_| {
+            call::with_current(|call| {
+                let Some(call) = call else { return Ok(()) };
+                let caches = items(caches, n_caches).iter().map(|cache| cache.addr()).collect();
+                call.overwrites.replace(Overwrites { caches, recurrent_bytes: recurrent_bytes as u64, is_last });
+                call.admit_scratch()
+            })
+        })
+    }
+
+    fn pass_begin(splits: *const sys::llama_paging_split, len: usize) -> *mut c_void {
+        let pass = answer(None, |runtime| call::with_current(|call| GraphPass::begin(runtime, call, items(splits, len))));
+        pass.map_or(ptr::null_mut(), |pass| Box::into_raw(Box::new(pass)).cast())
+    }
+
+    fn pass_is_held(pass: *mut c_void) -> bool {
+        (*pass.cast::<GraphPass>()).is_held()
+    }
+
+    fn pass_acquire(pass: *mut c_void, first: usize, limit: usize, piece: *mut sys::llama_paging_piece) -> bool {
+        attempt(|runtime| (*pass.cast::<GraphPass>()).acquire(runtime, first, limit).map(|found| *piece = found))
+    }
+
+    fn pass_release(pass: *mut c_void, end: usize) {
+        guard((), || (*pass.cast::<GraphPass>()).release(end));
+    }
+
+    fn pass_end(pass: *mut c_void) {
+        notify(|_| drop(Box::from_raw(pass.cast::<GraphPass>())));
+    }
+
+    fn restore_sequence(context: *mut llama_context, sequence: i32) {
+        attempt(|runtime| sequence::restore(runtime, context, sequence));
+    }
+
+    fn cells(cache: *const c_void, blocks: *const sys::llama_paging_block_use, len: usize) {
+        notify(|runtime| kv::note_cells(runtime, cache.addr(), items(blocks, len)));
+    }
+
+    fn attention_work_size(node: *const ggml_tensor, threads: usize, size: *mut usize) -> bool {
+        guard(None, || Ok(attention::work_size(node, threads))).inspect(|&ours| *size = ours).is_some()
+    }
+
+    fn attention(pass: *mut c_void, node: *mut ggml_tensor, thread: *const sys::llama_paging_thread) -> sys::llama_paging_kernel_result {
+        let sys::llama_paging_thread { index, count, work, work_size, .. } = *thread;
+        let barrier = &|| sys::llama_paging_barrier(thread);
+        // This is one of ggml's threads, so a failure goes to the pass, which reports it on the caller's.
+        match attention::compute(node, &attention::Thread { index, count, work: work.cast(), work_size, barrier }) {
+            Ok(false) => sys::LLAMA_PAGING_KERNEL_DECLINED,
+            Ok(true) => sys::LLAMA_PAGING_KERNEL_DONE,
+            Err(error) => {
+                (*pass.cast::<GraphPass>()).note_kernel_failure(error);
+                sys::LLAMA_PAGING_KERNEL_FAILED
+            }
+        }
+    }
+}

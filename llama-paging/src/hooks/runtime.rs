@@ -1,0 +1,193 @@
+//! The one owner of a process's engine, and of all that is looked up by one of llama.cpp's addresses.
+
+use std::cell::Cell;
+use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use llama_cpp_sys_2::ggml_backend_buffer_t;
+
+use super::buffers::PagedBuffer;
+use super::call;
+use super::context::Context;
+use crate::error::{PagerError, Result};
+use crate::os::{self, Process};
+use crate::residency::Engine;
+use crate::stats::Unpaged;
+
+/// How long `exit` waits for other threads to leave llama.cpp. They stop within a node, unless a disk or a callback
+/// of the app's holds them up.
+const EXIT_PATIENCE: Duration = Duration::from_secs(2);
+
+thread_local! {
+    static IS_EXITING_THREAD: Cell<bool> = const { Cell::new(false) };
+}
+
+/// It lasts as long as the process. A forked child leaves its parent's untouched, and gets one of its own.
+pub(crate) struct Runtime {
+    process: Process,
+    pub engine: Arc<Engine>,
+    /// It is replaced whole and has no lock, so a forked child can read it whatever its parent was doing.
+    registry: ArcSwap<Registry>,
+    exiting: AtomicBool,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Registry {
+    pub buffers: Vec<Arc<PagedBuffer>>,
+    pub contexts: Vec<Arc<Context>>,
+    /// Each with the address of the buffer or context that it describes.
+    unpaged: Vec<(usize, Unpaged)>,
+    /// The addresses of buffers that were paged before this process was forked, each with its owner's.
+    inherited: Vec<(usize, usize)>,
+}
+
+impl Registry {
+    /// What a forked child has to know in order to refuse or to free what it has inherited.
+    fn for_child(&self) -> Self {
+        let buffers = self.buffers.iter().map(|buffer| (buffer.address(), buffer.owner));
+        Self {
+            inherited: self.inherited.iter().copied().chain(buffers).collect(),
+            contexts: self.contexts.iter().map(|context| Arc::new(context.inherited())).collect(),
+            ..Self::default()
+        }
+    }
+
+    /// `None` if the buffer is not paged.
+    pub fn buffer(&self, buffer: ggml_backend_buffer_t) -> Result<Option<&Arc<PagedBuffer>>> {
+        if self.inherited.iter().any(|&(address, _)| address == buffer.addr()) {
+            return Err(PagerError::Forked);
+        }
+        Ok(self.buffers.iter().find(|paged| paged.address() == buffer.addr()))
+    }
+
+    /// The buffers of a model or a KV cache.
+    pub fn buffers_of(&self, owner: usize) -> impl Iterator<Item = &Arc<PagedBuffer>> {
+        self.buffers.iter().filter(move |buffer| buffer.owner == owner)
+    }
+
+    pub fn pages_any_of(&self, owner: usize) -> bool {
+        self.buffers_of(owner).next().is_some() || self.inherited.iter().any(|&(_, other)| other == owner)
+    }
+
+    /// By its own address or that of its memory.
+    pub fn context(&self, address: usize) -> Option<&Arc<Context>> {
+        self.contexts.iter().find(|context| context.is_known_by(address))
+    }
+}
+
+impl Runtime {
+    pub fn get() -> &'static Self {
+        static CURRENT: AtomicPtr<Runtime> = AtomicPtr::new(ptr::null_mut());
+        loop {
+            let address = CURRENT.load(Acquire);
+            // SAFETY: a runtime that has been published is never freed.
+            let known = unsafe { address.as_ref() };
+            if let Some(runtime) = known.filter(|runtime| !runtime.process.is_ancestor()) {
+                return runtime;
+            }
+            let registry = known.map_or_else(Registry::default, |parent| parent.registry.load().for_child());
+            let (process, exiting) = (Process::current(), AtomicBool::new(false));
+            let fresh = Box::into_raw(Box::new(Self {
+                process,
+                engine: Arc::default(),
+                registry: ArcSwap::from_pointee(registry),
+                exiting,
+            }));
+            if CURRENT.compare_exchange(address, fresh, AcqRel, Acquire).is_err() {
+                // SAFETY: another thread was first, so nobody has seen this one.
+                drop(unsafe { Box::from_raw(fresh) });
+            }
+        }
+    }
+
+    pub fn is_inherited(&self) -> bool {
+        self.process.is_ancestor()
+    }
+
+    /// Fails in a forked child, and on all threads but the one that has called `exit`.
+    pub fn check_usable(&self) -> Result<()> {
+        match () {
+            () if self.is_inherited() => Err(PagerError::Forked),
+            () if self.exiting.load(Acquire) && !IS_EXITING_THREAD.get() => Err(PagerError::Exiting),
+            () => Ok(()),
+        }
+    }
+
+    /// Has `exit` stop the engine before it destroys the statics that ggml and drivers have made so far. They make
+    /// them on first use, so this is called again after each kind of first use.
+    pub(super) fn stop_before_statics(&self) {
+        extern "C" fn stop() {
+            let runtime = Runtime::get();
+            if !IS_EXITING_THREAD.replace(true) {
+                runtime.exiting.store(true, Release);
+                // A panic here could only abort the process, which is ending as the app asked.
+                super::failures::guard(false, || Ok(runtime.engine.close(call::depth(), EXIT_PATIENCE)));
+            }
+        }
+        os::at_exit(stop);
+    }
+
+    pub(super) fn registry(&self) -> arc_swap::Guard<Arc<Registry>> {
+        self.registry.load()
+    }
+
+    /// `change` runs again if another thread has made one meanwhile.
+    fn update(&self, change: impl Fn(&mut Registry)) {
+        self.registry.rcu(|old| {
+            let mut new = Registry::clone(old);
+            change(&mut new);
+            new
+        });
+    }
+
+    pub(super) fn add_buffer(&self, buffer: PagedBuffer) {
+        let buffer = Arc::new(buffer);
+        self.stop_before_statics();
+        self.engine.add_region(buffer.region.clone());
+        self.update(|registry| registry.buffers.push(buffer.clone()));
+    }
+
+    /// Forgets any ggml buffer that is about to be freed.
+    pub(super) fn remove_buffer(&self, buffer: ggml_backend_buffer_t) {
+        let (address, registry) = (buffer.addr(), self.registry());
+        registry.contexts.iter().for_each(|context| context.forget_buffer(self, address));
+        let paged = registry.buffer(buffer).map(|paged| paged.map(|paged| paged.region.id));
+        let is_known = !matches!(paged, Ok(None)) || registry.unpaged.iter().any(|&(owner, _)| owner == address);
+        drop(registry);
+        if is_known {
+            self.update(|registry| {
+                registry.buffers.retain(|paged| paged.address() != address);
+                registry.inherited.retain(|&(inherited, _)| inherited != address);
+                registry.unpaged.retain(|&(owner, _)| owner != address);
+            });
+        }
+        paged.into_iter().flatten().for_each(|region| self.engine.remove_region(region));
+    }
+
+    pub(super) fn add_context(&self, context: Context) {
+        let context = Arc::new(context);
+        self.update(|registry| registry.contexts.push(context.clone()));
+    }
+
+    pub(super) fn remove_context(&self, address: usize) {
+        let context = self.registry().context(address).cloned();
+        self.update(|registry| {
+            registry.contexts.retain(|context| !context.is_known_by(address));
+            registry.unpaged.retain(|&(owner, _)| owner != address);
+        });
+        context.and_then(|context| context.id().ok()).into_iter().for_each(|id| self.engine.remove_context(id));
+    }
+
+    pub(super) fn note_unpaged(&self, owner: usize, note: Unpaged) {
+        tracing::info!(bytes = note.bytes, reason = note.reason, "memory is not paged");
+        self.update(|registry| registry.unpaged.push((owner, note.clone())));
+    }
+
+    pub fn unpaged(&self) -> Vec<Unpaged> {
+        self.registry().unpaged.iter().map(|(_, note)| note.clone()).collect()
+    }
+}

@@ -1,0 +1,12 @@
+//! Plain data: how a paged buffer is cut into units, and where a unit's bytes can be found.
+
+mod block;
+mod extent;
+mod origin;
+mod region;
+
+pub use block::{BLOCK_TOKENS, BlockShape, Format, Role};
+pub(crate) use extent::{Extent, FRAME, Span, SpanKind, merged};
+pub(crate) use origin::{Blob, Origin, Repack, Run};
+pub use region::Layer;
+pub(crate) use region::{Kind, KvBlock, Part, Region, RegionId, UnitId, Units};

@@ -1,0 +1,132 @@
+//! A paged buffer, cut into units.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use super::{BlockShape, Extent, Run};
+
+/// A stage of the forward pass. They sort in the order that they run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Layer {
+    /// The embeddings.
+    Input,
+    /// One of the repeated layers, counting from zero.
+    Block(u32),
+    /// The output matrix.
+    Output,
+}
+
+/// No two regions ever have the same id, so a stale one finds nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct RegionId(u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct UnitId {
+    pub region: RegionId,
+    pub index: usize,
+}
+
+impl UnitId {
+    pub fn alone(self) -> Units {
+        Units { region: self.region, range: self.index..self.index + 1 }
+    }
+}
+
+/// Consecutive units of one region.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Units {
+    pub region: RegionId,
+    pub range: Range<usize>,
+}
+
+impl Units {
+    pub fn contains(&self, id: UnitId) -> bool {
+        self.region == id.region && self.range.contains(&id.index)
+    }
+
+    pub fn ids(&self) -> impl DoubleEndedIterator<Item = UnitId> + use<> {
+        let region = self.region;
+        self.range.clone().map(move |index| UnitId { region, index })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// Weights that every token uses.
+    Dense,
+    /// One expert's weights, used when the router picks it.
+    Expert,
+    /// A few rows of an embedding table.
+    Lookup,
+    Kv(KvBlock),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct KvBlock {
+    pub shape: BlockShape,
+    pub is_f16: bool,
+    /// Index of this block within its KV tensor, counting through all streams.
+    pub position: usize,
+    pub first_of_stream: bool,
+}
+
+/// What never changes about a unit.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Part {
+    pub extent: Extent,
+    pub layer: Layer,
+    pub kind: Kind,
+    /// Units with the same number free memory only together.
+    pub allocation: usize,
+}
+
+impl Part {
+    pub fn bytes(&self) -> u64 {
+        self.extent.bytes() as u64
+    }
+
+    pub fn kv(&self) -> Option<&KvBlock> {
+        if let Kind::Kv(block) = &self.kind { Some(block) } else { None }
+    }
+
+    /// Whether only some passes use it.
+    pub fn is_sparse(&self) -> bool {
+        matches!(self.kind, Kind::Expert | Kind::Lookup)
+    }
+}
+
+/// The layout of one paged buffer.
+pub(crate) struct Region {
+    pub id: RegionId,
+    /// One for each unit.
+    pub parts: Vec<Part>,
+    /// Where weights come from, sorted by offset. Empty for KV.
+    pub runs: Vec<Run>,
+}
+
+impl Region {
+    pub fn new(parts: Vec<Part>, runs: Vec<Run>) -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self { id: RegionId(NEXT.fetch_add(1, Relaxed)), parts, runs }
+    }
+
+    pub fn all_units(&self) -> Units {
+        self.units(0..self.parts.len())
+    }
+
+    pub fn units(&self, range: Range<usize>) -> Units {
+        Units { region: self.id, range }
+    }
+
+    pub fn extents(&self, units: impl IntoIterator<Item = usize>) -> Vec<Extent> {
+        units.into_iter().map(|unit| self.parts[unit].extent).collect()
+    }
+
+    pub fn bytes(&self, units: Range<usize>) -> u64 {
+        self.parts[units].iter().map(Part::bytes).sum()
+    }
+
+    pub fn is_kv(&self) -> bool {
+        self.parts.first().is_some_and(|part| part.kv().is_some())
+    }
+}

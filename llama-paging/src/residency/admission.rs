@@ -1,0 +1,191 @@
+//! Committing memory ahead of its use: for what running passes will come to, and then for a prefetch.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::lock::Turns;
+use super::mover::Mover;
+use super::parts::passes::select;
+use super::parts::queue::{Priority, Source};
+use super::parts::unit::{Residence, Unit};
+use super::{Engine, Need, State};
+use crate::error::{PagerError, Result};
+use crate::layout::{Kind, UnitId, Units};
+
+/// How much a restore thread admits before it takes a job. Admission then stays well ahead of the threads.
+const ADMISSION_STEP: u64 = 64 << 20;
+
+#[derive(Default)]
+pub(super) struct Admission {
+    pub turns: Turns,
+    /// How things stood when looking ahead last found no room. It is not tried again until that changes.
+    blocked_at: Option<RoomMark>,
+    system_room_read: Option<Instant>,
+}
+
+impl Admission {
+    pub fn system_room_is_older_than(&self, age: Duration) -> bool {
+        self.system_room_read.is_none_or(|read| read.elapsed() > age)
+    }
+
+    pub fn note_system_room(&mut self) {
+        self.system_room_read = Some(Instant::now());
+    }
+
+    pub fn forget_system_room(&mut self) {
+        self.system_room_read = None;
+    }
+}
+
+/// It changes whenever room may have come free, or a pass has come to want something else.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct RoomMark {
+    ceiling: Option<u64>,
+    held: u64,
+    new_victims: u64,
+    passes: u64,
+}
+
+pub(super) fn source_of(unit: &Unit) -> Source {
+    if unit.blob.is_some() { Source::Compressed } else { Source::Flash }
+}
+
+fn is_absent(unit: &Unit) -> bool {
+    unit.residence == Residence::Absent
+}
+
+impl State {
+    pub(super) fn room_mark(&self) -> RoomMark {
+        let new_victims = self.table.events().new_victims;
+        RoomMark { ceiling: self.ceiling(), held: self.held_bytes(), new_victims, passes: self.passes.position() }
+    }
+
+    pub(super) fn enqueue(&mut self, ids: &[UnitId], priority: Priority) {
+        ids.iter().for_each(|&id| self.queue.push(id, source_of(&self.table[id]), priority));
+    }
+
+    /// Moves each pass's look-ahead, and the prefetch, past what needs no memory.
+    /// Returns whether any of them has come to something that can be admitted now.
+    pub(super) fn look_ahead(&mut self) -> bool {
+        let totals = self.table.totals();
+        let paused = self.evictions.is_running() || self.admission.turns.any_making_room() || self.activity.closed;
+        if paused || (totals.absent + totals.unfilled == 0 && self.queue.next_prefetch().is_none()) {
+            return false;
+        }
+        let Self { passes, table, queue, .. } = self;
+        for progress in passes.iter_mut() {
+            while let Some(needs) = progress.ahead().filter(|needs| !has_absent(needs, table)) {
+                // A prefetch may have queued them behind what is needed later.
+                let queued = select(needs, table, |_, unit| unit.residence == Residence::Queued);
+                queued.into_iter().for_each(|id| queue.push(id, source_of(&table[id]), Priority::Ahead));
+                progress.advance_ahead(table);
+            }
+        }
+        while queue.next_prefetch().is_some_and(|units| !table[units].iter().any(is_absent)) {
+            queue.advance_prefetch();
+        }
+        self.next_to_admit().is_some()
+    }
+
+    fn next_to_admit(&self) -> Option<(Vec<Need>, Priority)> {
+        let is_open = || self.admission.blocked_at.is_none_or(|mark| mark != self.room_mark());
+        let ahead = self.passes.iter().find_map(|progress| progress.ahead()).filter(|_| is_open());
+        let prefetch = || Some((vec![Need::read(0, self.queue.next_prefetch()?.clone())], Priority::Prefetch));
+        ahead.map(|needs| (needs.to_vec(), Priority::Ahead)).or_else(prefetch)
+    }
+
+    pub(super) fn block_look_ahead(&mut self) {
+        self.admission.blocked_at = Some(self.room_mark());
+    }
+
+    /// Whether restores are queued or running, or more can be admitted.
+    pub(super) fn is_restoring(&self) -> bool {
+        let can_admit = || self.table.totals().absent > 0 && self.next_to_admit().is_some();
+        self.table.totals().unfilled > 0 || self.queue.running() > 0 || (!self.activity.closed && can_admit())
+    }
+}
+
+fn has_absent(needs: &[Need], table: &super::UnitTable) -> bool {
+    needs.iter().any(|need| !need.undecided && table[&need.units].iter().any(is_absent))
+}
+
+impl Mover<'_, '_> {
+    /// Commits and queues the next of what is wanted, evicting what a pass has done with if it must.
+    pub(super) fn admit(&mut self) {
+        let mut admitted = 0;
+        while admitted < ADMISSION_STEP && self.look_ahead() {
+            let Some((needs, priority)) = self.next_to_admit() else { return };
+            let absent = select(&needs, &self.table, |_, unit| is_absent(unit));
+            let excess = self.excess(self.commit_cost(&absent));
+            if excess > 0 && priority == Priority::Ahead {
+                if !self.table.is_ranked() {
+                    self.rank_victims();
+                    continue;
+                }
+                if self.evict_clean(excess, |id| !needs.iter().any(|need| need.units.contains(id))) {
+                    continue;
+                }
+            }
+            match (excess == 0).then(|| self.commit_absent(&absent, priority)) {
+                Some(Ok(())) => admitted += absent.iter().map(|&id| self.table.part(id).bytes()).sum::<u64>(),
+                // A failure is met again, and reported, by the step that needs the units.
+                _ if priority == Priority::Ahead => self.block_look_ahead(),
+                refusal => {
+                    self.queue.retain_prefetch(|_| false);
+                    refusal.and_then(Result::err).inspect(|error| _ = self.queue.note_failure(error));
+                }
+            }
+        }
+    }
+
+    /// Takes back the memory of all restores that have not begun, but for those that a call waits for.
+    pub(super) fn cancel_restores(&mut self) {
+        self.queue.set_prefetch(Default::default());
+        let State { passes, table, .. } = &mut **self;
+        passes.drop_claims(table);
+        if table.totals().unfilled > 0 {
+            let queued =
+                table.iter().filter(|(_, _, unit)| unit.residence == Residence::Queued && unit.usage.pins == 0);
+            let queued: Vec<_> = queued.map(|(id, ..)| id).collect();
+            self.release(&queued);
+        }
+    }
+}
+
+impl Engine {
+    /// Queues all that is absent, in forward-pass order, as far as the budget allows. Experts come
+    /// last, the most used first. Rows of an embedding table are left until they are looked up.
+    pub fn prefetch(self: &Arc<Self>) {
+        // With nothing about to be used, this evicts nothing, and so cannot fail.
+        let _ = self.follow_system_room(0);
+        let mut state = self.lock();
+        let table = &state.table;
+        let wanted = table.iter().filter(|(_, part, unit)| is_absent(unit) && part.kind != Kind::Lookup);
+        let mut wanted: Vec<_> = wanted
+            .map(|(id, part, unit)| ((part.is_sparse(), Reverse(unit.usage.heat as u64), part.layer), id))
+            .collect();
+        wanted.sort_unstable();
+        let runs = wanted.chunk_by(|(key, id), (next_key, next)| {
+            let (part, next_part) = (table.part(*id), table.part(*next));
+            let together = part.kv().is_some() || part.allocation == next_part.allocation;
+            key == next_key && id.region == next.region && id.index + 1 == next.index && together
+        });
+        let runs = runs.map(|run| Units { region: run[0].1.region, range: run[0].1.index..run[0].1.index + run.len() });
+        let runs = runs.collect();
+        state.queue.set_prefetch(runs);
+        state.workers.try_again();
+        state.costs.forget_forecast();
+    }
+
+    pub fn wait_until_restored(self: &Arc<Self>) -> Result<()> {
+        self.lock().wait_until(|state| !state.evictions.is_running());
+        self.prefetch();
+        let mut state = self.lock();
+        state.restore_until(|state| !state.is_restoring() || state.activity.closed);
+        if state.activity.closed {
+            return Err(PagerError::Exiting);
+        }
+        state.queue.failure().cloned().map_or(Ok(()), Err)
+    }
+}

@@ -1,0 +1,119 @@
+//! KV blocks as contexts and saved conversations see them. Memory follows use: blocks with no live cell give back
+//! their memory and their space on flash.
+
+use std::sync::Arc;
+
+use super::lock::Guard;
+use super::parts::unit::Residence;
+use super::{Engine, State};
+use crate::error::Result;
+use crate::layout::{UnitId, Units};
+use crate::store::Slot;
+
+/// A block as flash holds it.
+#[derive(Clone)]
+pub(crate) struct Stored {
+    pub slot: Arc<Slot>,
+    /// It has been through a lossy codec.
+    pub degraded: bool,
+}
+
+impl Guard<'_> {
+    /// Forgets the contents of sorted blocks, once the threads that are working on them have finished.
+    pub(super) fn empty_blocks(&mut self, mut ids: Vec<UnitId>) {
+        loop {
+            let mut mover = self.mover();
+            ids.retain(|&id| mover.table[id].residence != Residence::Empty);
+            let idle: Vec<_> = ids.extract_if(.., |&mut id| mover.table.is_idle(id)).collect();
+            mover.empty(&idle);
+            drop(mover);
+            let Some(&busy) = ids.first() else { return };
+            self.wait_until(move |state| state.table.is_idle(busy));
+        }
+    }
+}
+
+impl Engine {
+    /// Takes note of how many cells of these blocks are in use.
+    pub fn set_cells(self: &Arc<Self>, blocks: impl Iterator<Item = (UnitId, u16)>) {
+        let (mut state, mut dead) = (self.lock(), Vec::new());
+        for (id, used) in blocks {
+            if state.table[id].used_cells != used {
+                state.table.update(&id.alone(), |unit| unit.used_cells = used);
+            }
+            dead.extend((used == 0 && state.table[id].residence != Residence::Empty).then_some(id));
+        }
+        self.discard(state, dead);
+    }
+
+    /// Makes KV blocks all zeros, by giving them back.
+    pub fn clear(self: &Arc<Self>, blocks: &[Units]) {
+        let state = self.lock();
+        let in_use =
+            blocks.iter().flat_map(|units| state.table.select(units, |unit| unit.residence != Residence::Empty));
+        let in_use = in_use.collect();
+        self.discard(state, in_use);
+    }
+
+    fn discard(self: &Arc<Self>, mut state: Guard<'_>, mut ids: Vec<UnitId>) {
+        if !ids.is_empty() {
+            ids.sort_unstable();
+            state.empty_blocks(ids);
+            let store = state.store();
+            drop(state);
+            self.reclaim(store);
+        }
+    }
+
+    /// A copy of a block that has been through a lossy codec must not go through one either.
+    pub fn inherit_loss(self: &Arc<Self>, from: UnitId, to: UnitId) {
+        let mut state = self.lock();
+        let degraded = state.table[from].degraded;
+        state.table.update(&to.alone(), |unit| unit.degraded |= degraded);
+    }
+
+    pub fn is_degraded(&self, id: UnitId) -> bool {
+        self.inspect(|state| state.table[id].degraded)
+    }
+
+    /// Those of `blocks` that hold anything.
+    pub fn in_use(&self, blocks: &Units) -> Vec<UnitId> {
+        self.inspect(|state| state.table.select(blocks, |unit| unit.residence != Residence::Empty).collect())
+    }
+
+    /// Whether any KV is not resident.
+    pub fn any_kv_evicted(&self) -> bool {
+        let is_evicted =
+            |state: &State| state.table.entries().any(|entry| entry.region.is_kv() && entry.totals.absent > 0);
+        self.inspect(is_evicted)
+    }
+
+    /// Makes sure that flash holds these blocks, which nothing writes meanwhile. `None` for an empty one.
+    pub fn store_blocks(self: &Arc<Self>, blocks: &[UnitId]) -> Result<Vec<Option<Stored>>> {
+        let (mut sorted, mut state) = (blocks.to_vec(), self.lock());
+        sorted.sort_unstable();
+        state.write_out(sorted)?;
+        let stored =
+            |&id: &UnitId| Some(Stored { slot: state.table[id].slot.clone()?, degraded: state.table[id].degraded });
+        Ok(blocks.iter().map(stored).collect())
+    }
+
+    /// Makes empty blocks evicted ones, to be restored from these slots.
+    pub fn map_blocks(self: &Arc<Self>, mut blocks: Vec<(UnitId, Stored)>) {
+        blocks.sort_unstable_by_key(|&(id, _)| id);
+        let mut state = self.lock();
+        let mut mover = state.mover();
+        for (id, Stored { slot, degraded }) in &blocks {
+            assert_eq!(mover.table[*id].residence, Residence::Empty);
+            mover.table.update(&id.alone(), |unit| {
+                (unit.residence, unit.slot, unit.degraded) = (Residence::Absent, Some(slot.clone()), *degraded);
+            });
+        }
+        mover.timeline.restart();
+        mover.arm_traps(&blocks.iter().map(|&(id, _)| id).collect::<Vec<_>>());
+    }
+
+    pub fn note_written(self: &Arc<Self>, bytes: u64) {
+        self.lock().costs.bytes_written += bytes;
+    }
+}

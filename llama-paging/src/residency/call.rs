@@ -1,0 +1,171 @@
+//! One decode, encode, save or load on a context, and the turns that contexts take with their compute buffers.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::lock::Guard;
+use super::undo::UndoLog;
+use super::{ContextId, ContextLimits, Engine, State};
+use crate::error::Result;
+use crate::layout::Units;
+use crate::memory::{Scratch, ScratchCost};
+
+/// The part of a compute buffer that a graph uses.
+#[derive(Clone)]
+pub(crate) struct ScratchUse {
+    pub buffer: Arc<dyn Scratch>,
+    /// Sorted.
+    pub addresses: Vec<Range<usize>>,
+}
+
+fn cost_of(uses: &[ScratchUse]) -> ScratchCost {
+    let costs = uses.iter().map(|used| used.buffer.cost(&used.addresses));
+    costs.fold(ScratchCost::default(), |sum, cost| ScratchCost {
+        alone: sum.alone + cost.alone,
+        growth: sum.growth + cost.growth,
+    })
+}
+
+/// Dropping it ends the call, and keeps what it wrote.
+pub(crate) struct Call {
+    engine: Arc<Engine>,
+    context: ContextId,
+    /// When it began, if it runs graphs.
+    computing_since: Option<Instant>,
+    /// Another call on the same thread is waiting for this one, so this one must not wait for other calls.
+    nested: bool,
+    undo: UndoLog,
+}
+
+impl Engine {
+    pub fn add_context(self: &Arc<Self>, limits: ContextLimits) -> ContextId {
+        self.lock().contexts.add(limits)
+    }
+
+    pub fn remove_context(self: &Arc<Self>, context: ContextId) {
+        let mut state = self.lock();
+        // Another thread may be releasing its compute buffers.
+        let buffers = state.mover().contexts.remove(context);
+        state.discard(buffers);
+    }
+
+    /// Forgets a compute buffer that is about to be freed.
+    pub fn remove_buffer(self: &Arc<Self>, context: ContextId, buffer: &Arc<dyn Scratch>) {
+        let mut state = self.lock();
+        let mut mover = state.mover();
+        mover.contexts.remove_buffer(context, buffer);
+        mover.recount_buffers(context);
+    }
+
+    /// `threads` is how many a call that runs graphs has for them.
+    pub fn begin_call(self: &Arc<Self>, context: ContextId, threads: Option<usize>, nested: bool) -> Result<Call> {
+        self.follow_system_room(0)?;
+        let mut state = self.lock();
+        state.activity.calls += 1;
+        if let Some(threads) = threads {
+            let all_on_cpu = state.table.entries().all(|entry| entry.region.capabilities.computes_on_cpu);
+            state.costs.begin_call(if all_on_cpu { threads } else { 1 });
+            state.contexts.begin_computing(context);
+        }
+        let computing_since = threads.map(|_| Instant::now());
+        Ok(Call { engine: self.clone(), context, computing_since, nested, undo: UndoLog::default() })
+    }
+}
+
+impl State {
+    /// Whether the budget holds `bytes` of compute buffers for a context beside those of the others that are running.
+    fn scratch_fits(&self, context: ContextId, bytes: u64) -> bool {
+        let others = self.contexts.granted_to_others(Some(context)).unwrap_or(0) + self.activity.undo_bytes;
+        self.budget.requested().is_none_or(|bound| self.base_for_any_batch() + others + bytes <= bound)
+    }
+
+    fn may_compute(&self, context: ContextId, bytes: u64) -> bool {
+        let is_alone = self.contexts.granted_to_others(Some(context)).is_none();
+        self.contexts.is_next(context) && (is_alone || self.scratch_fits(context, bytes))
+    }
+}
+
+impl Call {
+    /// Gives a graph its compute buffers, which have room for `capacity` bytes in all. What they held may be lost.
+    /// Contexts take turns if the budget cannot hold their compute buffers side by side.
+    pub fn admit(&mut self, uses: &[ScratchUse], capacity: u64) -> Result<()> {
+        let (context, mut state) = (self.context, self.engine.lock());
+        self.wait_turn(&mut state, uses, capacity)?;
+        if cost_of(uses).growth == 0 {
+            return Ok(());
+        }
+        state.begin_making_room();
+        state.make_room(
+            None,
+            |_| cost_of(uses).growth,
+            |mover| {
+                uses.iter().for_each(|used| mover.contexts.add_buffer(context, &used.buffer));
+                let occupied = mover.unlocked(|| uses.iter().try_for_each(|used| used.buffer.occupy(&used.addresses)));
+                mover.recount_buffers(context);
+                occupied
+            },
+        )
+    }
+
+    fn wait_turn(&self, state: &mut Guard<'_>, uses: &[ScratchUse], capacity: u64) -> Result<()> {
+        let context = self.context;
+        loop {
+            let mut mover = state.mover();
+            let (ScratchCost { alone, growth }, held) = (cost_of(uses), mover.contexts.bytes_of(context));
+            mover.contexts.note_batch(context, alone, capacity);
+            mover.budget.check(&mover.floor(), alone)?;
+            if held + growth > alone && held > 0 && !mover.scratch_fits(context, held + growth) {
+                // Earlier graphs have touched pages that this one does not need.
+                mover.release_buffers(context);
+            } else if self.nested || mover.may_compute(context, held + growth) {
+                mover.contexts.grant(context, held + growth);
+                return Ok(());
+            } else {
+                mover.contexts.wait_turn(context);
+                drop(mover);
+                state.wait_until(move |state| state.may_compute(context, alone));
+            }
+        }
+    }
+
+    /// Keeps what these KV blocks hold now, unless the call has already, so that [`Call::undo`] can put it back.
+    /// `last` says that no graph follows the one that has just been admitted.
+    pub fn preserve(&mut self, blocks: &[Units], last: bool) -> Result<()> {
+        self.undo.preserve(&self.engine, blocks, last)
+    }
+
+    /// How much [`Call::preserve`] would have to copy.
+    pub fn bytes_to_preserve(&self, blocks: &[Units]) -> u64 {
+        self.engine.inspect(|state| self.undo.bytes_to_copy(state, blocks))
+    }
+
+    /// Puts back all the blocks that were preserved.
+    pub fn undo(&mut self) {
+        self.undo.roll_back(&self.engine);
+    }
+
+    /// Lets go of them instead.
+    pub fn keep(&mut self) {
+        self.undo.clear(&self.engine);
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        self.keep();
+        let mut state = self.engine.lock();
+        if let Some(began) = self.computing_since {
+            if state.timeline.finish() {
+                state.costs.finish_return(began.elapsed().as_secs_f64());
+            }
+            // Under a tight budget, what a large batch touched is better spent on weights while tokens are generated.
+            let bytes = state.contexts.bytes_of(self.context);
+            let too_much = state.is_tight() && state.bound().is_some_and(|bound| bytes > bound / 64);
+            if state.contexts.end_computing(self.context) || too_much {
+                state.mover().release_buffers(self.context);
+            }
+        }
+        state.activity.calls -= 1;
+    }
+}

@@ -1,0 +1,164 @@
+//! Committing and releasing memory, which one thread at a time does, without the lock.
+//!
+//! Only the mover changes whether a unit is committed, or what a compute buffer holds. So the room that it finds is
+//! still there when it commits, and a unit that it has marked absent is freed before anyone can commit it again.
+//! Each method here lets go of the lock, and units may be pinned, claimed or restored meanwhile.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use super::lock::Guard;
+use super::parts::queue::Priority;
+use super::parts::unit::{Residence, Unit};
+use super::{ContextId, State};
+use crate::error::Result;
+use crate::layout::{Extent, UnitId};
+use crate::memory::{Fill, Memory, Release};
+use crate::restore::PagedRegion;
+
+pub(super) struct Mover<'g, 'a>(&'g mut Guard<'a>);
+
+impl<'a> Guard<'a> {
+    /// Waits for the turn to move memory.
+    pub fn mover(&mut self) -> Mover<'_, 'a> {
+        self.begin_moving();
+        Mover(self)
+    }
+}
+
+/// Units of one region, and their extents.
+struct Batch {
+    region: Arc<PagedRegion>,
+    ids: Vec<UnitId>,
+    extents: Vec<Extent>,
+}
+
+impl Mover<'_, '_> {
+    fn batches(&self, ids: &[UnitId]) -> Vec<Batch> {
+        let batch = |ids: &[UnitId]| {
+            let region = self.table.region(ids[0].region).clone();
+            Batch { extents: region.extents(ids.iter().map(|id| id.index)), ids: ids.to_vec(), region }
+        };
+        ids.chunk_by(|a, b| a.region == b.region).map(batch).collect()
+    }
+
+    /// Makes one call on a region's memory, and notes what it holds afterwards.
+    fn call<T>(&mut self, batch: &Batch, call: impl FnOnce(&dyn Memory, &[Extent]) -> T) -> T {
+        let memory = &*batch.region.memory;
+        let (result, bytes) = self.0.unlocked(|| (call(memory, &batch.extents), memory.resident_bytes()));
+        self.table.set_resident_bytes(batch.region.id, bytes);
+        result
+    }
+
+    pub fn unlocked<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        self.0.unlocked(work)
+    }
+
+    pub fn commit_cost(&self, ids: &[UnitId]) -> u64 {
+        self.batches(ids).iter().map(|batch| batch.region.memory.commit_cost(&batch.extents)).sum()
+    }
+
+    /// Gives memory to empty blocks, which become resident.
+    pub fn commit_empty(&mut self, ids: &[UnitId]) -> Result<()> {
+        for batch in self.batches(ids) {
+            self.call(&batch, |memory, extents| memory.commit(extents, Fill::Zeros))?;
+            batch.ids.iter().for_each(|id| self.table.update(&id.alone(), |unit| unit.residence = Residence::Resident));
+        }
+        Ok(())
+    }
+
+    /// Gives memory to absent units, and queues their restores.
+    pub fn commit_absent(&mut self, ids: &[UnitId], priority: Priority) -> Result<()> {
+        for batch in self.batches(ids) {
+            self.call(&batch, |memory, extents| memory.commit(extents, Fill::Restore))?;
+            for id in &batch.ids {
+                self.table.update(&id.alone(), |unit| (unit.residence, unit.failure) = (Residence::Queued, None));
+            }
+            self.enqueue(&batch.ids, priority);
+        }
+        Ok(())
+    }
+
+    /// Takes the memory of committed units that have a copy, and that nothing is using.
+    pub fn release(&mut self, ids: &[UnitId]) {
+        for id in ids {
+            assert!(self.table[*id].has_copy(), "a unit with no copy was released");
+            self.table.update(&id.alone(), |unit| unit.residence = Residence::Absent);
+        }
+        for batch in self.batches(ids) {
+            self.call(&batch, |memory, extents| memory.release(extents, Release::Evicted));
+        }
+    }
+
+    /// Forgets the contents of KV blocks that nothing else is using.
+    pub fn empty(&mut self, ids: &[UnitId]) {
+        let (committed, absent): (Vec<_>, Vec<_>) = ids.iter().partition(|&&id| self.table[id].is_committed());
+        for id in ids {
+            self.table.update(&id.alone(), |unit| *unit = Unit { usage: unit.usage, ..Unit::default() });
+        }
+        for batch in self.batches(&absent) {
+            self.call(&batch, |memory, extents| memory.forget(extents));
+        }
+        for batch in self.batches(&committed) {
+            self.call(&batch, |memory, extents| memory.release(extents, Release::Emptied));
+        }
+    }
+
+    /// Makes the memory of absent units trap if it is to, which it does only once it has been released.
+    pub fn arm_traps(&mut self, ids: &[UnitId]) {
+        for batch in self.batches(if self.config().is_some_and(|config| config.trap) { ids } else { &[] }) {
+            self.call(&batch, |memory, extents| {
+                if memory.commit(extents, Fill::Restore).is_ok() {
+                    memory.release(extents, Release::Evicted);
+                }
+            });
+        }
+    }
+
+    /// Frees a context's compute buffers, which no graph is using.
+    pub fn release_buffers(&mut self, context: ContextId) {
+        let buffers = self.contexts.buffers(context).to_vec();
+        self.unlocked(|| buffers.into_iter().for_each(|buffer| buffer.release()));
+        self.contexts.set_bytes(context, 0);
+    }
+
+    /// Counts a context's compute buffers afresh.
+    pub fn recount_buffers(&mut self, context: ContextId) {
+        let buffers = self.contexts.buffers(context).to_vec();
+        let bytes = self.unlocked(|| buffers.into_iter().map(|buffer| buffer.resident_bytes()).sum());
+        self.contexts.set_bytes(context, bytes);
+    }
+
+    /// Frees what holds no unit and is not in use: compute buffers, work spaces and spent blobs.
+    /// Returns whether there was any.
+    pub fn release_idle_memory(&mut self) -> bool {
+        let (contexts, workspaces, spent) =
+            (self.contexts.with_idle_buffers(), self.staging.take_idle(), self.staging.take_spent(usize::MAX));
+        let any = !(contexts.is_empty() && workspaces.is_empty() && spent.is_empty());
+        if any {
+            self.unlocked(|| drop((workspaces, spent)));
+            contexts.into_iter().for_each(|context| self.release_buffers(context));
+        }
+        any
+    }
+}
+
+impl Drop for Mover<'_, '_> {
+    fn drop(&mut self) {
+        self.0.end_moving();
+    }
+}
+
+impl Deref for Mover<'_, '_> {
+    type Target = State;
+
+    fn deref(&self) -> &State {
+        self.0
+    }
+}
+
+impl DerefMut for Mover<'_, '_> {
+    fn deref_mut(&mut self) -> &mut State {
+        self.0
+    }
+}

@@ -1,0 +1,194 @@
+//! Which contexts are computing, and the memory of their compute buffers.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::memory::Scratch;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ContextId(u64);
+
+/// The most that a context's batches can need.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ContextLimits {
+    /// For its compute buffers.
+    pub scratch: u64,
+    /// For the embedding rows of one micro-batch.
+    pub lookup: u64,
+}
+
+#[derive(Default)]
+struct Context {
+    limits: ContextLimits,
+    computing: bool,
+    buffers: Vec<Arc<dyn Scratch>>,
+    /// What those hold, as of their last change.
+    bytes: u64,
+    /// What its running graph has been granted. Until the call ends or waits its turn, nobody else frees its buffers.
+    granted: Option<u64>,
+    /// The least that any of its batches has asked for.
+    smallest_batch: Option<u64>,
+    /// An eviction wanted its compute buffers while they were in use.
+    owes_buffers: bool,
+}
+
+pub struct Contexts {
+    all: BTreeMap<ContextId, Context>,
+    created: u64,
+    /// Contexts that wait for the budget to hold their compute buffers, in the order that they came.
+    waiting: VecDeque<ContextId>,
+    last_active: Instant,
+}
+
+impl Default for Contexts {
+    fn default() -> Self {
+        Self { all: BTreeMap::new(), created: 0, waiting: VecDeque::new(), last_active: Instant::now() }
+    }
+}
+
+impl Contexts {
+    pub fn add(&mut self, limits: ContextLimits) -> ContextId {
+        self.created += 1;
+        self.all.insert(ContextId(self.created), Context { limits, ..Context::default() });
+        ContextId(self.created)
+    }
+
+    /// Returns its compute buffers.
+    pub fn remove(&mut self, id: ContextId) -> Vec<Arc<dyn Scratch>> {
+        self.all.remove(&id).map_or(Vec::new(), |context| context.buffers)
+    }
+
+    fn get_mut(&mut self, id: ContextId) -> &mut Context {
+        self.all.get_mut(&id).expect("a live context")
+    }
+
+    pub fn begin_computing(&mut self, id: ContextId) {
+        self.get_mut(id).computing = true;
+    }
+
+    /// Returns whether an eviction is owed its compute buffers.
+    pub fn end_computing(&mut self, id: ContextId) -> bool {
+        self.waiting.retain(|&waiting| waiting != id);
+        self.note_activity();
+        let context = self.get_mut(id);
+        (context.computing, context.granted) = (false, None);
+        std::mem::take(&mut context.owes_buffers)
+    }
+
+    pub fn idle_for(&self) -> Duration {
+        if self.any_computing() { Duration::ZERO } else { self.last_active.elapsed() }
+    }
+
+    pub fn any_computing(&self) -> bool {
+        self.all.values().any(|context| context.computing)
+    }
+
+    pub fn note_activity(&mut self) {
+        self.last_active = Instant::now();
+    }
+
+    pub fn buffers(&self, id: ContextId) -> &[Arc<dyn Scratch>] {
+        &self.all[&id].buffers
+    }
+
+    pub fn add_buffer(&mut self, id: ContextId, buffer: &Arc<dyn Scratch>) {
+        let buffers = &mut self.get_mut(id).buffers;
+        if !buffers.iter().any(|known| Arc::ptr_eq(known, buffer)) {
+            buffers.push(buffer.clone());
+        }
+    }
+
+    pub fn remove_buffer(&mut self, id: ContextId, buffer: &Arc<dyn Scratch>) {
+        self.get_mut(id).buffers.retain(|known| !Arc::ptr_eq(known, buffer));
+    }
+
+    pub fn bytes_of(&self, id: ContextId) -> u64 {
+        self.all[&id].bytes
+    }
+
+    pub fn set_bytes(&mut self, id: ContextId, bytes: u64) {
+        self.get_mut(id).bytes = bytes;
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.all.values().map(|context| context.bytes).sum()
+    }
+
+    /// The contexts whose compute buffers hold memory that no graph is using.
+    pub fn with_idle_buffers(&self) -> Vec<ContextId> {
+        let idle = self.all.iter().filter(|(_, context)| context.granted.is_none() && context.bytes > 0);
+        idle.map(|(&id, _)| id).collect()
+    }
+
+    /// Has the contexts that are computing release their compute buffers when they finish.
+    pub fn release_busy_buffers_later(&mut self) {
+        self.all.values_mut().for_each(|context| context.owes_buffers = context.computing);
+    }
+
+    /// Takes note of a batch that needs `bytes` of compute buffers, which have room for `capacity` in all.
+    pub fn note_batch(&mut self, id: ContextId, bytes: u64, capacity: u64) {
+        let context = self.get_mut(id);
+        context.smallest_batch = context.smallest_batch.into_iter().chain([bytes]).min();
+        context.limits.scratch = context.limits.scratch.max(capacity).max(bytes);
+    }
+
+    /// The most that any context can need.
+    pub fn limits(&self) -> ContextLimits {
+        let most = |field: fn(&ContextLimits) -> u64| self.all.values().map(|context| field(&context.limits)).max();
+        ContextLimits {
+            scratch: most(|limits| limits.scratch).unwrap_or(0),
+            lookup: most(|limits| limits.lookup).unwrap_or(0),
+        }
+    }
+
+    /// The compute buffers that let each context finish the batch in hand, or else run its smallest so far.
+    pub fn least_scratch(&self) -> u64 {
+        self.all.values().filter_map(|context| context.granted.or(context.smallest_batch)).max().unwrap_or(0)
+    }
+
+    /// What the running graphs of all contexts but `own` have been granted. `None` if there are none.
+    pub fn granted_to_others(&self, own: Option<ContextId>) -> Option<u64> {
+        let others = self.all.iter().filter(|&(&id, _)| Some(id) != own);
+        others.filter_map(|(_, context)| context.granted).reduce(|a, b| a + b)
+    }
+
+    /// Whether no context that came earlier is waiting. One that is in the middle of a call goes on.
+    pub fn is_next(&self, id: ContextId) -> bool {
+        self.all[&id].granted.is_some() || self.waiting.front().is_none_or(|&first| first == id)
+    }
+
+    pub fn wait_turn(&mut self, id: ContextId) {
+        self.get_mut(id).granted = None;
+        if !self.waiting.contains(&id) {
+            self.waiting.push_back(id);
+        }
+    }
+
+    pub fn grant(&mut self, id: ContextId, bytes: u64) {
+        self.waiting.retain(|&waiting| waiting != id);
+        self.get_mut(id).granted = Some(bytes);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn contexts_get_their_turns_in_order_and_one_large_batch_does_not_raise_the_least() {
+        let mut contexts = Contexts::default();
+        let [running, first, second] = [(); 3].map(|()| contexts.add(ContextLimits::default()));
+        [500, 20].into_iter().for_each(|bytes| contexts.note_batch(running, bytes, 600));
+        assert_eq!((contexts.least_scratch(), contexts.limits().scratch), (20, 600));
+
+        contexts.grant(running, 500);
+        contexts.wait_turn(first);
+        contexts.wait_turn(second);
+        assert_eq!([running, first, second].map(|id| contexts.is_next(id)), [true, true, false]);
+        assert_eq!([running, first].map(|id| contexts.granted_to_others(Some(id))), [None, Some(500)]);
+        contexts.end_computing(running);
+        contexts.grant(first, 20);
+        assert_eq!([running, second].map(|id| contexts.is_next(id)), [false, true]);
+    }
+}

@@ -1,0 +1,121 @@
+//! Which units stay resident when a pass does not fit.
+//!
+//! A forward pass is a cyclic scan, on which evicting the least recently used misses every time. So
+//! a fixed set is kept, spread over the layers, and the rest streams through a window.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::passes::Need;
+use super::table::UnitTable;
+use super::unit::Residence;
+use crate::layout::{Layer, Units};
+
+/// Enough to keep flash busy while resident layers compute.
+const WINDOW: u64 = 32 << 20;
+
+#[derive(Default)]
+pub struct KeptSet {
+    /// The most worth keeping first.
+    units: Vec<Units>,
+}
+
+impl KeptSet {
+    /// Chooses the set for a pass that is about to begin, within `room` bytes.
+    pub fn choose(&mut self, needs: &[Need], room: u64, table: &mut UnitTable) {
+        let chosen = choose(needs, room, table);
+        let same = self.units.iter().zip(&chosen).take_while(|(old, new)| old == new).count();
+        self.truncate(same, table);
+        chosen[same..].iter().for_each(|units| table.update_usage(units, |usage| usage.kept = true));
+        self.units = chosen;
+    }
+
+    pub fn clear(&mut self, table: &mut UnitTable) {
+        self.truncate(0, table);
+    }
+
+    /// Lets go of about `bytes`, the least worth keeping. Returns `false` if nothing was kept.
+    pub fn shrink(&mut self, bytes: u64, table: &mut UnitTable) -> bool {
+        let (was_empty, mut total) = (self.units.is_empty(), 0);
+        while let Some(last) = self.units.last().filter(|_| total < bytes) {
+            total += table.entry(last.region).map_or(0, |entry| entry.region.bytes(last.range.clone()));
+            self.truncate(self.units.len() - 1, table);
+        }
+        !was_empty
+    }
+
+    fn truncate(&mut self, len: usize, table: &mut UnitTable) {
+        for units in self.units.drain(len..) {
+            if table.entry(units.region).is_some() {
+                table.update_usage(&units, |usage| usage.kept = false);
+            }
+        }
+    }
+}
+
+/// No unit is in the result twice.
+fn choose(needs: &[Need], room: u64, table: &UnitTable) -> Vec<Units> {
+    // The least that can be streamed at a time: a step, or a layer where memory is freed by the span.
+    let mut pieces: BTreeMap<(Layer, usize), (u64, Vec<&Need>)> = BTreeMap::new();
+    for need in needs {
+        let region = table.region(need.units.region);
+        let part = &region.parts[need.units.range.start];
+        if !part.is_sparse() && !need.undecided {
+            let step = if region.capabilities.frees_whole_spans { 0 } else { need.step };
+            let piece = pieces.entry((part.layer, step)).or_default();
+            piece.0 += region.bytes(need.units.range.clone());
+            piece.1.push(need);
+        }
+    }
+    // The output matrix can dwarf a layer. Streaming it would take a window as large, so it is kept first.
+    let in_layers = pieces.iter().filter(|((layer, _), _)| matches!(layer, Layer::Block(_)));
+    let largest = in_layers.map(|(_, piece)| piece.0).max().unwrap_or(0);
+    let mut left = room.saturating_sub(2 * largest + WINDOW.min(room / 8));
+    let mut pieces: Vec<_> = pieces.into_iter().collect();
+    // What is written is kept first, since streaming it would write flash for each token. Reversing the
+    // bits of a layer's number spreads the rest evenly, so that reading overlaps compute all the way.
+    pieces.sort_by_key(|((layer, _), (bytes, needs))| {
+        let spread = if let Layer::Block(index) = layer { index.reverse_bits() } else { u32::MAX };
+        (!needs.iter().any(|need| need.write), *bytes <= largest, spread)
+    });
+
+    let (mut chosen, mut seen) = (Vec::<Units>::new(), BTreeSet::new());
+    for need in pieces.into_iter().flat_map(|(_, (_, needs))| needs) {
+        let start = chosen.len();
+        let holding = table.select(&need.units, |unit| need.write || unit.residence != Residence::Empty);
+        for id in holding.filter(|&id| seen.insert(id)) {
+            let Some(rest) = left.checked_sub(table.part(id).bytes()) else { return chosen };
+            left = rest;
+            match chosen[start..].last_mut() {
+                Some(run) if run.range.end == id.index => run.range.end += 1,
+                _ => chosen.push(id.alone()),
+            }
+        }
+    }
+    chosen
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::layout::Kind;
+    use crate::residency::parts::table::Entry;
+    use crate::residency::tests::{BLOCK, strict_region};
+
+    #[test]
+    fn what_is_kept_is_spread_over_the_layers_and_leaves_a_window() {
+        let (mut table, (region, _)) = (UnitTable::default(), strict_region(&[Kind::Dense; 16], Vec::new()));
+        table.insert(Entry::new(region.clone()));
+        let needs: Vec<_> = (0..16).map(|layer| Need::read(layer, region.units(layer..layer + 1))).collect();
+        let kept = |table: &UnitTable| {
+            table.select(&region.all_units(), |unit| unit.usage.kept).map(|id| id.index).collect::<Vec<_>>()
+        };
+
+        let mut set = KeptSet::default();
+        set.choose(&needs, 7 * BLOCK as u64, &mut table);
+        assert_eq!(kept(&table), [0, 4, 8, 12]);
+        assert!(set.shrink(2 * BLOCK as u64, &mut table));
+        assert_eq!(kept(&table), [0, 8]);
+        set.choose(&needs[1..], 4 * BLOCK as u64, &mut table);
+        assert_eq!(kept(&table), [8]);
+    }
+}

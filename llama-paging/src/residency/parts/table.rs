@@ -1,0 +1,356 @@
+//! The state of every unit.
+//!
+//! Units change only through [`UnitTable::update`] and [`UnitTable::update_usage`], which keep the totals and the
+//! ranking of victims in step. So no question that is asked for each token has to visit units that it does not touch.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Index;
+use std::sync::Arc;
+
+use super::unit::{Residence, Unit, Usage};
+use crate::layout::{Blob, Kind, Layer, Part, RegionId, UnitId, Units};
+use crate::restore::PagedRegion;
+
+#[derive(Default)]
+pub struct UnitTable {
+    regions: BTreeMap<RegionId, Entry>,
+    /// The units that hold memory and that nobody wants, in the order that they are to go. It costs time for each pin,
+    /// so it exists only while memory is short.
+    victims: Option<BTreeSet<(Rank, UnitId)>>,
+    events: Events,
+    /// Blobs that units have let go of. Freeing one is a system call.
+    discarded: Vec<Arc<Blob>>,
+}
+
+/// Units that need no write go first, then the coldest, and of those the latest layer, which a pass needs last.
+type Rank = (bool, u64, Reverse<Layer>);
+
+/// Counts that only grow, by which a waiter can tell that something has happened.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Events {
+    /// A unit has become a victim, or has ceased to be pinned as one of all experts.
+    pub new_victims: u64,
+    /// A block has come to be both full and dirty.
+    pub full_dirty_blocks: u64,
+}
+
+pub struct Entry {
+    pub region: Arc<PagedRegion>,
+    /// What its memory is charged for, as of the last commit or release.
+    pub resident_bytes: u64,
+    pub totals: Totals,
+    units: Vec<Unit>,
+    /// Pins on all of its experts at once, for steps that have yet to pick some.
+    expert_pins: u32,
+}
+
+/// Sizes of a region's units.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Totals {
+    /// Evicted, but for embedding rows, which are never all restored.
+    pub absent: u64,
+    /// The part of `absent` that only flash holds.
+    pub only_on_flash: u64,
+    /// Committed, and not yet restored.
+    pub unfilled: u64,
+    pub experts_not_resident: u64,
+    /// The compressed tier.
+    pub blobs: u64,
+}
+
+impl Totals {
+    fn of(part: &Part, unit: &Unit) -> Self {
+        let bytes_if = |condition: bool| if condition { part.bytes() } else { 0 };
+        let absent = unit.residence == Residence::Absent && part.kind != Kind::Lookup;
+        Self {
+            absent: bytes_if(absent),
+            only_on_flash: bytes_if(absent && unit.blob.is_none()),
+            unfilled: bytes_if(matches!(unit.residence, Residence::Queued | Residence::Loading)),
+            experts_not_resident: bytes_if(part.kind == Kind::Expert && unit.residence != Residence::Resident),
+            blobs: unit.blob_bytes(),
+        }
+    }
+
+    fn combine(self, other: Self, operation: fn(u64, u64) -> u64) -> Self {
+        Self {
+            absent: operation(self.absent, other.absent),
+            only_on_flash: operation(self.only_on_flash, other.only_on_flash),
+            unfilled: operation(self.unfilled, other.unfilled),
+            experts_not_resident: operation(self.experts_not_resident, other.experts_not_resident),
+            blobs: operation(self.blobs, other.blobs),
+        }
+    }
+
+    fn plus(self, other: Self) -> Self {
+        self.combine(other, |a, b| a + b)
+    }
+
+    fn minus(self, other: Self) -> Self {
+        self.combine(other, |a, b| a - b)
+    }
+}
+
+fn is_unused(unit: &Unit) -> bool {
+    unit.usage.pins == 0 && !unit.usage.saving && unit.residence != Residence::Loading
+}
+
+/// `None` unless the unit is a victim.
+fn rank(part: &Part, unit: &Unit) -> Option<Rank> {
+    let unwanted = !unit.usage.kept && unit.usage.claims == 0 && is_unused(unit);
+    let holds_memory = unit.is_committed() || unit.blob.is_some();
+    (unwanted && holds_memory).then(|| (!unit.on_flash(), unit.usage.heat.to_bits(), Reverse(part.layer)))
+}
+
+impl Entry {
+    /// Weights start out absent, and KV blocks empty.
+    pub fn new(region: Arc<PagedRegion>) -> Self {
+        let new_unit = |part: &Part| match part.kind {
+            Kind::Kv(_) => Unit::default(),
+            _ => Unit { residence: Residence::Absent, in_model_file: true, ..Unit::default() },
+        };
+        let units: Vec<_> = region.parts.iter().map(new_unit).collect();
+        let totals = region.parts.iter().zip(&units).map(|(part, unit)| Totals::of(part, unit));
+        let totals = totals.fold(Totals::default(), Totals::plus);
+        Self { resident_bytes: region.fixed_bytes, totals, units, expert_pins: 0, region }
+    }
+
+    fn is_idle(&self, index: usize) -> bool {
+        is_unused(&self.units[index]) && (self.expert_pins == 0 || self.region.parts[index].kind != Kind::Expert)
+    }
+}
+
+impl UnitTable {
+    pub fn insert(&mut self, entry: Entry) {
+        self.regions.insert(entry.region.id, entry);
+    }
+
+    pub fn remove(&mut self, region: RegionId) -> Option<Entry> {
+        self.victims.iter_mut().for_each(|victims| victims.retain(|(_, id)| id.region != region));
+        self.regions.remove(&region)
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = &Entry> + Clone {
+        self.regions.values()
+    }
+
+    /// `None` if it has been removed.
+    pub fn entry(&self, region: RegionId) -> Option<&Entry> {
+        self.regions.get(&region)
+    }
+
+    pub fn region(&self, region: RegionId) -> &Arc<PagedRegion> {
+        &self.regions[&region].region
+    }
+
+    pub fn part(&self, id: UnitId) -> &Part {
+        &self.region(id.region).parts[id.index]
+    }
+
+    /// `None` if its region has been removed.
+    pub fn get(&self, id: UnitId) -> Option<&Unit> {
+        Some(&self.entry(id.region)?.units[id.index])
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (UnitId, &Part, &Unit)> {
+        self.regions.iter().flat_map(|(&region, entry)| {
+            let pairs = entry.region.parts.iter().zip(&entry.units).enumerate();
+            pairs.map(move |(index, (part, unit))| (UnitId { region, index }, part, unit))
+        })
+    }
+
+    /// Those of `units` that pass a test.
+    pub fn select(&self, units: &Units, test: impl Fn(&Unit) -> bool) -> impl Iterator<Item = UnitId> {
+        units.ids().zip(&self[units]).filter(move |(_, unit)| test(unit)).map(|(id, _)| id)
+    }
+
+    /// Whether it exists, and no thread is using it or working on it.
+    pub fn is_idle(&self, id: UnitId) -> bool {
+        self.entry(id.region).is_some_and(|entry| entry.is_idle(id.index))
+    }
+
+    /// Whether a whole block of newer tokens follows this one.
+    pub fn is_aged(&self, id: UnitId) -> bool {
+        let Entry { region, units, .. } = &self.regions[&id.region];
+        let position = |index: usize| Some(region.parts.get(index)?.kv()?.position);
+        position(id.index).is_some_and(|own| position(id.index + 1) == Some(own + 1)) && units[id.index + 1].is_full()
+    }
+
+    pub fn totals(&self) -> Totals {
+        self.entries().map(|entry| entry.totals).fold(Totals::default(), Totals::plus)
+    }
+
+    pub fn resident_bytes(&self, include: impl Fn(&PagedRegion) -> bool) -> u64 {
+        self.entries().filter(|entry| include(&entry.region)).map(|entry| entry.resident_bytes).sum()
+    }
+
+    pub fn set_resident_bytes(&mut self, region: RegionId, bytes: u64) {
+        self.regions.get_mut(&region).expect("a region in use").resident_bytes = bytes;
+    }
+
+    pub fn events(&self) -> Events {
+        self.events
+    }
+
+    pub fn take_discarded(&mut self) -> Vec<Arc<Blob>> {
+        std::mem::take(&mut self.discarded)
+    }
+
+    pub fn update(&mut self, units: &Units, mut change: impl FnMut(&mut Unit)) {
+        let mut totals = self.regions[&units.region].totals;
+        let (mut discarded, mut full_dirty_blocks) = (Vec::new(), 0);
+        self.change(units, |part, unit| {
+            let (before, blob, was_due) =
+                (Totals::of(part, unit), unit.blob.clone(), unit.is_full() && unit.is_dirty());
+            change(unit);
+            totals = totals.plus(Totals::of(part, unit)).minus(before);
+            discarded.extend(blob.filter(|old| unit.blob.as_ref().is_none_or(|new| !Arc::ptr_eq(old, new))));
+            full_dirty_blocks += u64::from(!was_due && unit.is_full() && unit.is_dirty());
+        });
+        self.regions.get_mut(&units.region).expect("a region in use").totals = totals;
+        self.discarded.extend(discarded);
+        self.events.full_dirty_blocks += full_dirty_blocks;
+    }
+
+    /// The quick form of [`UnitTable::update`], for what changes with every token.
+    pub fn update_usage(&mut self, units: &Units, change: impl Fn(&mut Usage)) {
+        self.change(units, |_, unit| change(&mut unit.usage));
+    }
+
+    fn change(&mut self, units: &Units, mut change: impl FnMut(&Part, &mut Unit)) {
+        let entry = self.regions.get_mut(&units.region).expect("a region in use");
+        let pairs = entry.region.parts[units.range.clone()].iter().zip(&mut entry.units[units.range.clone()]);
+        let Some(victims) = &mut self.victims else { return pairs.for_each(|(part, unit)| change(part, unit)) };
+        for (id, (part, unit)) in units.ids().zip(pairs) {
+            let before = rank(part, unit);
+            change(part, unit);
+            let after = rank(part, unit);
+            if before != after {
+                before.inspect(|&before| _ = victims.remove(&(before, id)));
+                victims.extend(after.map(|after| (after, id)));
+                self.events.new_victims += u64::from(after.is_some());
+            }
+        }
+    }
+
+    pub fn pin_experts(&mut self, region: RegionId) {
+        self.regions.get_mut(&region).expect("a region in use").expert_pins += 1;
+    }
+
+    pub fn unpin_experts(&mut self, region: RegionId) {
+        self.regions.get_mut(&region).expect("a region in use").expert_pins -= 1;
+        self.events.new_victims += 1;
+    }
+
+    pub fn is_ranked(&self) -> bool {
+        self.victims.is_some()
+    }
+
+    pub fn start_ranking(&mut self) {
+        self.victims = Some(self.iter().filter_map(|(id, part, unit)| Some((rank(part, unit)?, id))).collect());
+    }
+
+    pub fn stop_ranking(&mut self) {
+        self.victims = None;
+    }
+
+    /// The first victims that pass `test`: about `bytes` of them, in whole allocations, sorted.
+    /// Only with `dirty` do they include units that have to be written first.
+    pub fn victims(&self, bytes: u64, dirty: bool, test: impl Fn(UnitId) -> bool) -> Vec<UnitId> {
+        let ranked = self.victims.iter().flatten().take_while(|((needs_write, ..), _)| dirty || !needs_write);
+        let allocation = |id: UnitId| (id.region, self.part(id).allocation);
+        let (mut taken, mut total) = (Vec::new(), 0);
+        for id in ranked.map(|&(_, id)| id).filter(|&id| self.is_idle(id) && test(id)) {
+            let goes_with = |&last: &UnitId| allocation(last) == allocation(id) && !self.part(id).is_sparse();
+            if total >= bytes && !taken.last().is_some_and(goes_with) {
+                break;
+            }
+            total += self.part(id).bytes();
+            taken.push(id);
+        }
+        taken.sort_unstable();
+        taken
+    }
+}
+
+impl Index<UnitId> for UnitTable {
+    type Output = Unit;
+
+    fn index(&self, id: UnitId) -> &Unit {
+        &self.regions[&id.region].units[id.index]
+    }
+}
+
+impl Index<&Units> for UnitTable {
+    type Output = [Unit];
+
+    fn index(&self, units: &Units) -> &[Unit] {
+        &self.regions[&units.region].units[units.range.clone()]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::rngs::SmallRng;
+    use rand::{Rng, SeedableRng};
+
+    use super::*;
+    use crate::layout::Format;
+    use crate::os::Buffer;
+    use crate::residency::tests::{BLOCK, strict_region};
+
+    fn table_of(kinds: &[Kind]) -> (UnitTable, Units) {
+        let (mut table, (region, _)) = (UnitTable::default(), strict_region(kinds, Vec::new()));
+        let all = region.all_units();
+        table.insert(Entry::new(region));
+        (table, all)
+    }
+
+    fn indices(ids: Vec<UnitId>) -> Vec<usize> {
+        ids.into_iter().map(|id| id.index).collect()
+    }
+
+    #[test]
+    fn totals_and_ranking_agree_with_a_recount_after_any_changes() {
+        let (mut table, all) = table_of(&[Kind::Dense, Kind::Expert, Kind::Lookup].repeat(4));
+        let mut rng = SmallRng::seed_from_u64(3);
+        table.start_ranking();
+        for _ in 0..500 {
+            let first = rng.random_range(all.range.clone());
+            let units = Units { range: first..rng.random_range(first..=all.range.end), ..all };
+            let residences = [Residence::Absent, Residence::Queued, Residence::Loading, Residence::Resident];
+            let (residence, flag) = (residences[rng.random_range(0..4)], rng.random_bool(0.3));
+            let blob = || Arc::new(Blob { format: Format::Raw, bytes: Buffer::new(1).unwrap() });
+            match rng.random_range(0..5) {
+                0 => table.update(&units, |unit| unit.residence = residence),
+                1 => table.update(&units, |unit| unit.blob = flag.then(blob)),
+                2 => table.update_usage(&units, |usage| usage.pins = flag.into()),
+                3 => table.update_usage(&units, |usage| usage.kept = flag),
+                _ => table.update_usage(&units, |usage| usage.heat += 1.0),
+            }
+            let recount = table.iter().map(|(_, part, unit)| Totals::of(part, unit));
+            assert_eq!(table.totals(), recount.fold(Totals::default(), Totals::plus));
+            let kept_in_step = table.victims.clone();
+            table.start_ranking();
+            assert_eq!(kept_in_step, table.victims);
+        }
+    }
+
+    #[test]
+    fn late_layers_go_before_used_experts_and_those_before_what_needs_a_write() {
+        let (mut table, all) = table_of(&[Kind::Dense, Kind::Dense, Kind::Expert, Kind::Dense]);
+        let unit = |index| UnitId { region: all.region, index }.alone();
+        table.start_ranking();
+        table.update(&all, |unit| unit.residence = Residence::Resident);
+        table.update_usage(&unit(2), |usage| usage.heat = 1.0);
+        table.update(&unit(3), Unit::drop_copies);
+
+        let first =
+            |table: &UnitTable, count: usize, dirty| indices(table.victims((count * BLOCK) as u64, dirty, |_| true));
+        assert_eq!([1, 2, 4].map(|count| first(&table, count, false)), [vec![1], vec![0, 1], vec![0, 1, 2]]);
+        assert_eq!(first(&table, 4, true), [0, 1, 2, 3]);
+        table.pin_experts(all.region);
+        table.update_usage(&unit(0), |usage| usage.claims = 1);
+        assert_eq!(first(&table, 4, false), [1]);
+    }
+}

@@ -1,0 +1,64 @@
+//! A region together with its memory and its files.
+
+use std::ops::{Deref, Range};
+use std::sync::Arc;
+
+use super::ModelFile;
+use crate::layout::{FRAME, Region};
+use crate::memory::{Capabilities, Memory};
+
+/// What never changes about a paged buffer. Restore threads use it without the engine's lock.
+pub(crate) struct PagedRegion {
+    layout: Region,
+    pub memory: Arc<dyn Memory>,
+    pub capabilities: Capabilities,
+    /// The model files that the layout's runs name. Empty for KV.
+    pub files: Vec<Arc<ModelFile>>,
+    /// The most memory that one step of a graph can need from this region.
+    pub largest_step: u64,
+    /// Memory that is committed outside any unit, and never leaves.
+    pub fixed_bytes: u64,
+    /// The most staging memory that one unit needs.
+    pub largest_staging: u64,
+}
+
+impl Deref for PagedRegion {
+    type Target = Region;
+
+    fn deref(&self) -> &Region {
+        &self.layout
+    }
+}
+
+impl PagedRegion {
+    /// `steps` are the groups of units that a graph may need at once. No unit is committed yet.
+    pub fn new(layout: Region, memory: Arc<dyn Memory>, files: Vec<Arc<ModelFile>>, steps: &[Range<usize>]) -> Self {
+        let costs = steps.iter().map(|step| memory.commit_cost(&layout.extents(step.clone())));
+        let (largest_step, fixed_bytes) = (costs.max().unwrap_or(0), memory.resident_bytes());
+        let capabilities = memory.capabilities();
+        let mut region = Self { layout, memory, capabilities, files, largest_step, fixed_bytes, largest_staging: 0 };
+        region.largest_staging = (0..region.parts.len()).map(|unit| region.staging(unit..unit + 1)).max().unwrap_or(0);
+        region
+    }
+
+    /// A bound on the memory that moving these units takes, beside their own.
+    pub fn staging(&self, units: Range<usize>) -> u64 {
+        let as_in_file = self.runs.first().is_some_and(|run| !run.is_repacked());
+        if as_in_file && self.capabilities.reads_in_place { 0 } else { 2 * self.bytes(units) }
+    }
+
+    /// Whether one job can take on the units from `first` to `next`, given that it can those before `next`.
+    pub fn same_job(&self, first: usize, next: usize) -> bool {
+        let (start, Some(part)) = (&self.parts[first], self.parts.get(next)) else { return false };
+        let follows = match (start.kv(), part.kv()) {
+            (Some(start), Some(block)) => block.position == start.position + (next - first),
+            _ => self.parts[next - 1].extent.offset + self.parts[next - 1].extent.len == part.extent.offset,
+        };
+        let reach = self.capabilities.job_bytes;
+        let near = match part.extent.strips {
+            1 => part.extent.offset / reach == start.extent.offset / reach,
+            _ => (next + 1 - first) * part.extent.bytes() <= FRAME,
+        };
+        follows && near && part.layer == start.layer
+    }
+}
