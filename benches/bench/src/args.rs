@@ -21,6 +21,30 @@ pub struct Args {
 pub(crate) enum Command {
     /// Run with too little memory, in a cgroup that is made and removed
     Pressure(Pressure),
+    /// Time tokens and clearing as the memory around them grows tenfold
+    Scaling(Scaling),
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Scaling {
+    /// What to measure [default: all]
+    #[arg(long, value_enum, value_delimiter = ',')]
+    pub parts: Vec<Cost>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Cost {
+    /// A token of Mamba2, as the sequences and their recurrent state grow
+    Recurrent,
+    /// A token under an idle pager, as n_ctx grows
+    Context,
+    /// A token under a budget, as the KV of other sequences grows
+    Untouched,
+    /// A token of a mixture of experts, as its layers or its experts grow
+    Experts,
+    /// Clearing sequences whose KV was evicted, as their number grows
+    Clear,
 }
 
 #[derive(Debug, clap::Args)]

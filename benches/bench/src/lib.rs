@@ -15,6 +15,8 @@ mod report;
 #[cfg(target_os = "linux")]
 mod returns;
 #[cfg(target_os = "linux")]
+mod scaling;
+#[cfg(target_os = "linux")]
 mod tile;
 #[cfg(target_os = "linux")]
 mod worker;
@@ -45,6 +47,7 @@ fn dispatch(args: &Args) -> anyhow::Result<()> {
     match &args.command {
         None => returns::run(&args.common, &args.returns),
         Some(args::Command::Pressure(pressure)) => pressure::run(&args.common, pressure),
+        Some(args::Command::Scaling(scaling)) => scaling::run(&args.common, scaling),
     }
 }
 

@@ -96,7 +96,18 @@ impl Workload {
     pub fn setup(&self, device: Device, attention: Attention, paging: Option<Paging>) -> Setup {
         let (model, store) = (self.model.clone(), self.store());
         let cells = self.context + SPARE_CELLS;
-        Setup { model, store, device, attention, mmap: true, threads: self.threads, cells, paging }
+        Setup {
+            model,
+            store,
+            device,
+            attention,
+            mmap: true,
+            threads: self.threads,
+            cells,
+            sequences: 1,
+            max_batch: None,
+            paging,
+        }
     }
 
     /// The conversation as stock's state file. It is made on first use and kept in the work folder.

@@ -81,3 +81,39 @@ fn the_experts_that_a_token_lacks_are_counted() {
     assert_eq!(picked, 2 * 8 * 3 * 256 * 256 * 2);
     assert!(0 < missing && missing <= picked && missing <= read, "{experts}");
 }
+
+#[test]
+fn every_cost_is_measured_beside_stock_at_each_size() {
+    let folder = folder();
+    let results = results(folder.path(), "scaling");
+    assert_eq!(target(&results, "logits changed")["measured"], 0.0);
+
+    let series = results["series"].as_array().unwrap();
+    let parts: Vec<_> = series.iter().map(|series| series["part"].as_str().unwrap()).collect();
+    assert_eq!(parts, ["recurrent", "recurrent", "context", "untouched", "experts", "experts", "clear", "clear"]);
+    for series in series {
+        for rows in series["rows"].as_array().unwrap().chunk_by(|a, b| a["size"] == b["size"]) {
+            assert!(rows.len() > 1 && rows[0]["contender"] == "stock", "{series}");
+            for row in rows {
+                assert!(row["seconds"]["median"].is_number(), "{row}");
+                // Each pager must have been in the state that its row claims.
+                let [read, written] = ["read_bytes", "written_bytes"].map(|figure| row[figure].as_u64().unwrap());
+                match row["contender"].as_str().unwrap() {
+                    "stock" | "idle" => assert!(row["budget_bytes"].is_null() && written == 0, "{row}"),
+                    "roomy" | "tight" => assert!(row["budget_bytes"].is_u64(), "{row}"),
+                    "streaming" | "half_evicted" => assert!(read > 0, "{row}"),
+                    "evicted" => assert!(written > 0, "{row}"),
+                    other => panic!("{other} is no contender"),
+                }
+            }
+        }
+    }
+    assert!(fs::read_to_string(folder.path().join("out/scaling.md")).unwrap().contains("| n_ctx "));
+}
+
+#[test]
+fn scaling_refuses_a_model_that_it_would_ignore() {
+    let output = bench(folder().path(), "scaling -m model.gguf");
+    let error = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(1) && error.contains("takes no --model"), "{error}");
+}

@@ -72,7 +72,8 @@ fn time_unit(seconds: f64) -> (f64, &'static str, usize) {
     match seconds {
         1.0.. => (1.0, "s", 2),
         0.1.. => (1e3, "ms", 0),
-        _ => (1e3, "ms", 1),
+        0.003.. => (1e3, "ms", 1),
+        _ => (1e3, "ms", 2),
     }
 }
 
@@ -103,6 +104,7 @@ mod tests {
     fn a_spread_shares_the_unit_of_its_median() {
         assert_eq!(Summary::of([0.9, 1.2, 1.25]).time(), "1.20 s (0.90 to 1.25)");
         assert_eq!(Summary::of([0.004, 0.0031, 1.0]).time(), "4.0 ms (3.1 to 1000.0)");
+        assert_eq!(Summary::of([0.00025]).time(), "0.25 ms (0.25 to 0.25)");
     }
 
     #[test]

@@ -32,6 +32,16 @@ pub(crate) fn anonymous_bytes(pid: u32) -> Result<u64> {
     Ok((anonymous.context("the worker's status has no memory figure")? + field(&status, "RssShmem").unwrap_or(0)) << 10)
 }
 
+/// Makes [`peak_bytes`] count from now on.
+pub(crate) fn reset_peak(pid: u32) -> io::Result<()> {
+    fs::write(format!("/proc/{pid}/clear_refs"), "5")
+}
+
+/// The most memory that a process has had in RAM, with its code and other mapped files.
+pub(crate) fn peak_bytes(pid: u32) -> Option<u64> {
+    Some(field(&fs::read_to_string(format!("/proc/{pid}/status")).ok()?, "VmHWM")? << 10)
+}
+
 pub(super) fn page_size() -> usize {
     // SAFETY: the call takes no pointer.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }

@@ -1,6 +1,7 @@
 //! What the operating system says, without asking the pager.
 
 pub(crate) mod cgroup;
+pub(crate) mod clock;
 pub(crate) mod files;
 pub(crate) mod memory;
 pub(crate) mod read_rate;

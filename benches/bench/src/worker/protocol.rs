@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::args::{Attention, Codec, Device};
+use crate::os::clock::Timing;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Setup {
@@ -15,7 +16,11 @@ pub(crate) struct Setup {
     pub attention: Attention,
     pub mmap: bool,
     pub threads: u16,
+    /// The cells of all sequences together.
     pub cells: u32,
+    pub sequences: u32,
+    /// The most tokens in a batch. `None` is llama.cpp's default.
+    pub max_batch: Option<u32>,
     /// `None` is stock.
     pub paging: Option<Paging>,
 }
@@ -51,6 +56,12 @@ pub(crate) enum Request {
     Resume,
     /// Decodes seeded tokens, `batch` at a time, and picks the next. Answers [`Decoded`].
     Decode { tokens: u32, batch: u32, keep: bool },
+    /// Decodes one batch, with a seeded token for each of the first `sequences`. Answers [`Stepped`].
+    Step { sequences: u32 },
+    /// Removes every sequence. Answers its [`Timing`].
+    Clear(Clear),
+    /// Sets a budget of so many bytes.
+    Budget(u64),
     /// Waits until the pager has nothing left to read or write. Answers [`Held`].
     Settle,
     /// Answers [`Held`].
@@ -63,6 +74,15 @@ pub(crate) enum Request {
     PageOut,
 }
 
+/// The call that removes the sequences.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) enum Clear {
+    /// One call of `clear_kv_cache`.
+    All,
+    /// A call of `kv_cache_seq_rm` for each sequence.
+    Each,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Opened {
     /// For the model and the context. Starting the back end and its device is not counted.
@@ -73,7 +93,14 @@ pub(crate) struct Opened {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Decoded {
     pub seconds: f64,
-    /// A hash of the last token's logits.
+    /// A hash of the logits of the last token.
+    pub logits: u64,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Stepped {
+    pub timing: Timing,
+    /// A hash of the logits of every token.
     pub logits: u64,
 }
 
@@ -90,6 +117,8 @@ pub(crate) struct Routed {
 pub(crate) struct Held {
     pub weights_and_kv: u64,
     pub resident: u64,
+    pub working_set: u64,
+    pub least_budget: u64,
     pub compressed: u64,
     pub device: u64,
     pub read: u64,

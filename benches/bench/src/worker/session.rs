@@ -9,6 +9,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use llama_cpp_sys_2::{LLAMA_FLASH_ATTN_TYPE_DISABLED, LLAMA_FLASH_ATTN_TYPE_ENABLED};
 use llama_paging::context::LlamaContext;
 use llama_paging::llama_backend::LlamaBackend;
+use llama_paging::llama_batch::LlamaBatch;
 use llama_paging::model::LlamaModel;
 use llama_paging::model::params::LlamaModelParams;
 use llama_paging::pressure::{Monitor, MonitorConfig};
@@ -24,6 +25,7 @@ use super::protocol::*;
 use super::{hog, routing};
 use crate::args::{Attention, Codec, Device};
 use crate::os;
+use crate::os::clock::Timing;
 
 const CONVERSATION: &str = "bench";
 
@@ -50,7 +52,12 @@ fn open_and_serve(backend: &LlamaBackend, setup: &Setup) -> Result<()> {
         Attention::Block | Attention::Flash => LLAMA_FLASH_ATTN_TYPE_ENABLED,
         Attention::Plain => LLAMA_FLASH_ATTN_TYPE_DISABLED,
     };
-    let context_params = context_params(setup.cells, setup.threads).with_flash_attention_policy(flash);
+    let context_params =
+        context_params(setup.cells, setup.threads).with_n_seq_max(setup.sequences).with_flash_attention_policy(flash);
+    let context_params = match setup.max_batch {
+        Some(tokens) => context_params.with_n_batch(tokens).with_n_ubatch(tokens),
+        None => context_params,
+    };
 
     let start = Instant::now();
     let pager = setup.paging.map(|paging| Pager::new(pager_config(setup, paging))).transpose()?;
@@ -133,6 +140,9 @@ impl Session<'_> {
             Request::Commit => json!(self.commit()?),
             Request::Resume => json!(self.resume()?),
             Request::Decode { tokens, batch, keep } => json!(self.decode(tokens, batch, keep)?),
+            Request::Step { sequences } => json!(self.step(sequences)?),
+            Request::Clear(clear) => json!(self.clear(clear)?),
+            Request::Budget(bytes) => json!(self.pager()?.set_budget(Some(bytes)).map(drop)?),
             Request::Settle => {
                 if let Some(pager) = &self.pager {
                     pager.wait_until_restored()?;
@@ -192,15 +202,47 @@ impl Session<'_> {
         append(&mut self.context, &tokens, batch_size as usize).map_err(|error| cause(self.pager.as_ref(), error))?;
         let seconds = start.elapsed().as_secs_f64();
 
-        let mut hasher = DefaultHasher::new();
-        let last_in_batch = (count - 1) % batch_size;
-        self.context.get_logits_ith(last_in_batch as i32).iter().for_each(|logit| hasher.write_u32(logit.to_bits()));
+        let logits = self.hash_logits([((count - 1) % batch_size).try_into()?]);
         if keep {
             self.history.extend(tokens);
         } else {
             self.context.kv_cache_seq_rm(0, Some(before.try_into()?), None).context("cannot take the question back")?;
         }
-        Ok(Decoded { seconds, logits: hasher.finish() })
+        Ok(Decoded { seconds, logits })
+    }
+
+    fn step(&mut self, sequences: u32) -> Result<Stepped> {
+        let mut batch = LlamaBatch::new(sequences as usize, 1);
+        for sequence in 0..sequences.try_into()? {
+            let position = self.context.kv_cache_seq_pos_max(sequence) + 1;
+            let mut rng = SmallRng::seed_from_u64((sequence as u64) << 32 | position as u64);
+            batch.add(LlamaToken(rng.random_range(0..self.model.n_vocab())), position, &[sequence], true)?;
+        }
+        let timing = Timing::of(|| self.context.decode(&mut batch).map_err(|error| cause(self.pager.as_ref(), error)))?;
+        Ok(Stepped { timing, logits: self.hash_logits(0..batch.n_tokens()) })
+    }
+
+    /// Hashes the logits at these places in the last batch.
+    fn hash_logits(&self, places: impl IntoIterator<Item = i32>) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        let logits = places.into_iter().flat_map(|place| self.context.get_logits_ith(place));
+        logits.for_each(|logit| hasher.write_u32(logit.to_bits()));
+        hasher.finish()
+    }
+
+    fn clear(&mut self, clear: Clear) -> Result<Timing> {
+        self.history.clear();
+        Timing::of(|| {
+            match clear {
+                Clear::All => self.context.clear_kv_cache(),
+                Clear::Each => {
+                    for sequence in 0..self.setup.sequences.try_into()? {
+                        self.context.kv_cache_seq_rm(sequence, None, None)?;
+                    }
+                }
+            }
+            Ok(())
+        })
     }
 
     fn evict(&self, bytes: u64) -> Result<Evicted> {
@@ -214,15 +256,19 @@ impl Session<'_> {
     }
 
     fn held(&self) -> Held {
-        self.pager.as_ref().map(Pager::stats).map_or_else(Held::default, |stats| Held {
+        let Some(pager) = &self.pager else { return Held::default() };
+        let stats = pager.stats();
+        Held {
             weights_and_kv: stats.weight_bytes + stats.kv_bytes,
             resident: stats.resident_bytes,
+            working_set: stats.working_set_bytes,
+            least_budget: pager.least_budget(),
             compressed: stats.compressed_bytes,
             device: stats.device_bytes,
             read: stats.bytes_read,
             written: stats.bytes_written,
             stalled: stats.stalled.as_secs_f64(),
-        })
+        }
     }
 
     fn timeline(&self) -> Result<Vec<Span>> {
