@@ -64,6 +64,12 @@ pub(crate) struct Pressure {
     /// How fast the hog grows, in MiB a second
     #[arg(long, value_name = "RATE", default_value_t = 1000, value_parser = value_parser!(u32).range(1..))]
     pub hog_rate: u32,
+    /// Start every round with the chat already generating
+    #[arg(long)]
+    pub generating: bool,
+    /// The cgroup's limit for the part no-budget, in MiB [default: three quarters of the model]
+    #[arg(long, value_name = "MIB", value_parser = value_parser!(u32).range(1..))]
+    pub limit: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -82,6 +88,8 @@ pub(crate) enum Part {
     Peak,
     /// Tokens a second with memory for half the model
     Streaming,
+    /// Whether a pager with no budget lives in a cgroup that is smaller than the model
+    NoBudget,
     /// Bytes read a token by a mixture of experts; --model must be one, if it is given
     Experts,
 }

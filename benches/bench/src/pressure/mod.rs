@@ -1,6 +1,7 @@
 //! `llama-paging bench pressure`: too little memory, enforced by the kernel.
 
 mod budget;
+mod no_budget;
 mod present;
 mod survival;
 
@@ -10,6 +11,7 @@ use llama_paging_models::Spec;
 use serde::Serialize;
 
 use self::budget::{Experts, Peak, Streaming};
+use self::no_budget::NoBudget;
 use self::survival::Survival;
 use crate::args::{Common, Part, Pressure, Shape};
 use crate::os::cgroup::Cgroup;
@@ -28,8 +30,17 @@ struct Results {
     survival: Option<Survival>,
     peak: Option<Peak>,
     streaming: Option<Streaming>,
+    no_budget: Option<NoBudget>,
     experts: Option<Experts>,
     targets: Vec<Target>,
+}
+
+/// How a run under a limit failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Ending {
+    Killed,
+    WrongLogits,
 }
 
 pub(crate) fn run(common: &Common, args: &Pressure) -> Result<()> {
@@ -52,6 +63,10 @@ pub(crate) fn run(common: &Common, args: &Pressure) -> Result<()> {
             Part::Survival => results.survival = Some(survival::measure(&workload, args, &progress)?),
             Part::Peak => results.peak = Some(budget::peak(&workload, &progress)?),
             Part::Streaming => results.streaming = Some(budget::streaming(&workload, common.repeats, &progress)?),
+            Part::NoBudget => {
+                let limit_bytes = args.limit.map(|mib| u64::from(mib) << 20);
+                results.no_budget = Some(no_budget::measure(&workload, limit_bytes, common.repeats, &progress)?);
+            }
             Part::Experts => {
                 let generated = mixture(common, &progress)?;
                 results.experts = Some(budget::experts(generated.as_ref().unwrap_or(&workload), &progress)?);

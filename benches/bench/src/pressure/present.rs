@@ -3,8 +3,8 @@
 use llama_paging_harness::summary::mib;
 use llama_paging_harness::table::table;
 
-use super::Results;
-use super::survival::{Ending, Run, Survival, label};
+use super::survival::{Run, Survival, label};
+use super::{Ending, Results};
 use crate::report::target::Bound::{AtLeast, AtMost};
 use crate::report::target::Unit::{Count, Ratio, Share};
 use crate::report::target::{Target, targets_table};
@@ -25,11 +25,15 @@ pub(super) fn targets(results: &Results) -> Vec<Target> {
         results.streaming.as_ref().map(|both| both.ours.tokens_per_second.median / both.stock.tokens_per_second.median);
     let read =
         results.experts.as_ref().map(|experts| experts.routed.read_bytes as f64 / experts.routed.missing_bytes as f64);
+    // A limit that kills stock too asks nothing of the pager.
+    let no_budget = results.no_budget.as_ref().filter(|both| both.stock.ending.is_none());
+    let failed = no_budget.map(|both| f64::from(both.ours.ending.is_some()));
     vec![
         Target::new("rounds survived at a pressure that kills stock", rounds, Count, survived(false)),
         Target::new("rounds survived at that pressure, with swap", rounds, Count, survived(true)),
         Target::new("peak over the budget, the fixed cost aside", AtMost(0.05), Share, over),
         Target::new("tokens/s with memory for half the model, against stock", AtLeast(2.0), Ratio, speed),
+        Target::new("runs with no budget that fail where stock runs", AtMost(0.0), Count, failed),
         Target::new("bytes read, against the missing experts picked", AtMost(1.2), Ratio, read),
     ]
 }
@@ -52,6 +56,13 @@ pub(super) fn tables(results: &Results) -> String {
             rows.push([what, format!("{rate} tokens/s, {read} read a token")]);
         }
     }
+    if let Some(both) = &results.no_budget {
+        for (who, outcome) in [("stock with mmap", &both.stock), ("ours with no budget", &both.ours)] {
+            let what = format!("{who}: {} of model under a limit of {}", mib(both.model_bytes), mib(both.limit_bytes));
+            let rate = outcome.tokens_per_second.map(|rate| format!("{} tokens/s", rate.rate()));
+            rows.push([what, outcome.ending.map(describe).map(str::to_owned).or(rate).unwrap_or_default()]);
+        }
+    }
     if let Some(experts) = &results.experts {
         let [picked, missing, read] =
             [experts.routed.picked_bytes, experts.routed.missing_bytes, experts.routed.read_bytes].map(mib);
@@ -69,22 +80,56 @@ fn survival(survival: &Survival) -> String {
     } else {
         format!("No run had swap. One needs {swap} of it free.")
     };
+    let when = if survival.generating { " while the chat generates" } else { "" };
     let row = |run: &Run| {
         let if_any = |text: String| if run.survived > 0 { text } else { String::new() };
-        let ending = match run.ending {
-            Some(Ending::Killed) => ", then killed",
-            Some(Ending::WrongLogits) => ", then WRONG LOGITS",
-            None => "",
-        };
+        let ending = run.ending.map(|ending| format!(", then {}", describe(ending))).unwrap_or_default();
         [
             label(run.paged, run.swap),
             format!("{} of {}{ending}", run.survived, survival.rounds),
+            if run.hog_rate.median.is_nan() { String::new() } else { run.hog_rate.rate() },
             if_any(run.first_token.time()),
             if_any(mib(run.memory_before_bytes)),
             if run.zram_bytes > 0 { mib(run.zram_bytes) } else { String::new() },
         ]
     };
-    let header = ["chat", "rounds survived", "next token under pressure", "memory between rounds", "zram, uncharged"];
-    format!("A cgroup (v{}) of {limit}, and a hog that grows to {hog} at {rate}/s. {swap}\n", survival.cgroup_version)
-        + &table(header, survival.runs.iter().map(row))
+    let header = [
+        "chat",
+        "rounds survived",
+        "hog's MiB/s",
+        "next token under pressure",
+        "memory between rounds",
+        "zram, uncharged",
+    ];
+    format!(
+        "A cgroup (v{}) of {limit}, and a hog that grows to {hog} at {rate}/s{when}. {swap}\n",
+        survival.cgroup_version
+    ) + &table(header, survival.runs.iter().map(row))
+}
+
+fn describe(ending: Ending) -> &'static str {
+    match ending {
+        Ending::Killed => "killed",
+        Ending::WrongLogits => "WRONG LOGITS",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::no_budget::{NoBudget, Outcome};
+    use super::*;
+
+    #[test]
+    fn a_run_with_no_budget_is_judged_only_where_stock_lives() {
+        let met = |stock, ours| {
+            let [stock, ours] = [stock, ours].map(|ending| Outcome { ending, tokens_per_second: None });
+            let no_budget = Some(NoBudget { model_bytes: 4, limit_bytes: 3, stock, ours });
+            let targets = targets(&Results { no_budget, ..Results::default() });
+            targets.iter().find(|target| target.what.contains("no budget")).unwrap().met
+        };
+        assert_eq!(met(None, None), Some(true));
+        assert_eq!(met(None, Some(Ending::Killed)), Some(false));
+        assert_eq!(met(None, Some(Ending::WrongLogits)), Some(false));
+        assert_eq!(met(Some(Ending::Killed), Some(Ending::Killed)), None);
+    }
 }

@@ -40,8 +40,8 @@ pub(crate) struct Paging {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Request {
-    /// Takes more memory and holds it. Only before `Open`.
-    Hog { bytes: u64, bytes_per_second: u64 },
+    /// Takes more memory and holds it. Only before `Open`. Answers the bytes a second that it reached.
+    Hog(Growth),
     /// Runs a mixture of experts. Only before `Open`. Answers [`Routed`].
     Route(Setup),
     /// Loads the model for the requests below. Answers [`Opened`].
@@ -72,6 +72,14 @@ pub(crate) enum Request {
     Timeline,
     /// Has the operating system page the worker out.
     PageOut,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Growth {
+    pub bytes: u64,
+    pub bytes_per_second: u64,
+    /// Fills the memory with noise, so that zram cannot shrink it. That is slower than touching each page.
+    pub incompressible: bool,
 }
 
 /// The call that removes the sequences.

@@ -37,9 +37,10 @@ pub(crate) fn serve() -> Result<()> {
         reply(match request {
             Request::Open(setup) => return open_and_serve(&backend, &setup).or_else(|error| reply(Err(error))),
             Request::Route(setup) => routing::route(&setup).map(|routed| json!(routed)),
-            Request::Hog { bytes, bytes_per_second } => {
-                hog::grow(bytes, bytes_per_second).map(|memory| json!(hoard.push(memory)))
-            }
+            Request::Hog(growth) => hog::grow(growth).map(|(memory, rate)| {
+                hoard.push(memory);
+                json!(rate)
+            }),
             request => Err(anyhow!("no model is open for {request:?}")),
         })?;
     }
@@ -134,7 +135,7 @@ struct Session<'a> {
 impl Session<'_> {
     fn answer(&mut self, request: Request) -> Result<Value> {
         Ok(match request {
-            Request::Open(_) | Request::Route(_) | Request::Hog { .. } => bail!("a model is open already"),
+            Request::Open(_) | Request::Route(_) | Request::Hog(_) => bail!("a model is open already"),
             Request::Load(path) => json!(self.load(&path)?),
             Request::Save(path) => json!(self.save(&path)?),
             Request::Commit => json!(self.commit()?),
