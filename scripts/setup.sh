@@ -44,6 +44,7 @@ if [ "$job" = test ]; then
     need oclgrind "checks the OpenCL kernels for races" has oclgrind
     need default-jdk-headless "runs the JNI example" has javac
     need ccache "lets the packaging test reuse the objects of llama.cpp" has ccache
+    need patch "applies the patches in the upgrade script" has patch
 fi
 
 if [ -n "$missing" ]; then
