@@ -5,6 +5,8 @@ use std::io::{self, BufRead, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
+use content_inspector::ContentType;
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 use indicatif::HumanBytes;
 use unicode_normalization::UnicodeNormalization;
@@ -14,15 +16,9 @@ use crate::ui;
 /// The limit for a file, and for one line of a pipe.
 const MAX_BYTES: u64 = 8 << 20;
 
-/// How files start that people take for text.
-const NOT_TEXT: [(&[u8], &str); 6] = [
-    (b"%PDF-", "a PDF"),
-    (b"PK\x03\x04", "a ZIP archive or an office document"),
-    (b"\xD0\xCF\x11\xE0", "an office document"),
-    (b"\x1F\x8B", "compressed with gzip"),
-    (b"\xFF\xFE\0\0", "UTF-32"),
-    (b"\0\0\xFE\xFF", "UTF-32"),
-];
+/// chardetng takes its hint as a top-level domain. Without a Western one, it takes one in seven short Western lines for
+/// another encoding.
+const WESTERN_DOMAIN: &[u8] = b"fr";
 
 /// Reads a text file, with `\n` between lines and no blank lines around it.
 pub fn read_file(path: &Path) -> Result<String> {
@@ -91,21 +87,31 @@ fn ensure_within_limit(bytes: u64) -> Result<()> {
     Ok(())
 }
 
+/// Returns the form of Unicode that an input with this start has. Single-byte text counts as UTF-8 here.
 fn sniff(bytes: &[u8]) -> Result<&'static Encoding> {
-    if let Some((_, kind)) = NOT_TEXT.iter().find(|(magic, _)| bytes.starts_with(magic)) {
-        bail!("it is {kind}; save it as plain text in UTF-8");
-    }
-    if let Some((encoding, _)) = Encoding::for_bom(bytes) {
-        return Ok(encoding);
-    }
-    // UTF-16 without a mark shows by its ASCII, if only spaces: zero bytes, nearly all on one side of the pairs.
-    let zeros = |side| bytes.iter().skip(side).step_by(2).filter(|&&byte| byte == 0).count();
-    let lopsided = |many: usize, few: usize| many > 8 * few && many > bytes.len() / 20;
-    Ok(match (zeros(0), zeros(1)) {
-        (even, odd) if lopsided(odd, even) => UTF_16LE,
-        (even, odd) if lopsided(even, odd) => UTF_16BE,
-        _ => UTF_8,
+    // A PDF can be valid UTF-8 throughout, so nothing below would refuse it.
+    ensure!(!bytes.starts_with(b"%PDF-"), "it is a PDF; save it as plain text in UTF-8");
+    Ok(match content_inspector::inspect(bytes) {
+        ContentType::UTF_8_BOM => UTF_8,
+        ContentType::UTF_16LE => UTF_16LE,
+        ContentType::UTF_16BE => UTF_16BE,
+        ContentType::UTF_32LE | ContentType::UTF_32BE => bail!("it is UTF-32; save it as plain text in UTF-8"),
+        ContentType::UTF_8 | ContentType::BINARY => match (unmarked_utf16(bytes), infer::get(bytes)) {
+            (Some(encoding), _) => encoding,
+            // Text can start with a signature such as "BM", but it has no zero bytes.
+            (None, Some(kind)) if bytes.contains(&0) => {
+                bail!("it is binary data ({}); save it as plain text in UTF-8", kind.extension())
+            }
+            _ => UTF_8,
+        },
     })
+}
+
+/// The libraries know UTF-16 only by its mark. Without one, its ASCII shows as zero bytes on one side of the pairs.
+fn unmarked_utf16(bytes: &[u8]) -> Option<&'static Encoding> {
+    let zeros = |side| bytes.iter().skip(side).step_by(2).filter(|&&byte| byte == 0).count();
+    let is_high_byte = |side: usize| zeros(side) > 8 * zeros(1 - side) && zeros(side) > bytes.len() / 20;
+    [UTF_16BE, UTF_16LE].into_iter().enumerate().find_map(|(side, encoding)| is_high_byte(side).then_some(encoding))
 }
 
 /// Returns the text and the encoding that it turned out to have.
@@ -114,7 +120,8 @@ fn decode(bytes: &[u8], mut encoding: &'static Encoding) -> Result<(String, &'st
         ensure!(!bytes.contains(&0), "it is binary data, not text");
         if let Err(error) = str::from_utf8(bytes) {
             let line = 1 + bytes[..error.valid_up_to()].iter().filter(|&&byte| byte == b'\n').count();
-            ensure!(is_western(bytes), "line {line} is neither UTF-8 nor Windows-1252; save it as UTF-8");
+            let is_western = guess(bytes) == WINDOWS_1252 && !is_damaged_utf8(bytes);
+            ensure!(is_western, "line {line} is neither UTF-8 nor Windows-1252; save it as UTF-8");
             encoding = WINDOWS_1252;
         }
     }
@@ -127,14 +134,18 @@ fn decode(bytes: &[u8], mut encoding: &'static Encoding) -> Result<(String, &'st
     Ok((text.trim_end_matches('\u{1a}').trim_end().trim_start_matches('\n').nfc().collect(), encoding))
 }
 
-/// Any bytes decode as Windows-1252. Damaged UTF-8 has whole characters left, and other scripts have long runs of
-/// bytes above ASCII.
-fn is_western(bytes: &[u8]) -> bool {
-    let longest_run = bytes.split(u8::is_ascii).map(<[u8]>::len).max().unwrap_or(0);
+fn guess(bytes: &[u8]) -> &'static Encoding {
+    let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
+    detector.feed(bytes, true);
+    detector.guess(Some(WESTERN_DOMAIN), Utf8Detection::Deny)
+}
+
+/// chardetng rules UTF-8 out at its first bad byte, and Windows-1252 would then garble every whole character.
+fn is_damaged_utf8(bytes: &[u8]) -> bool {
     let whole: usize = bytes.utf8_chunks().map(|chunk| chunk.valid().chars().filter(|c| !c.is_ascii()).count()).sum();
     let stray: usize = bytes.utf8_chunks().map(|chunk| chunk.invalid().len()).sum();
     // A few pairs, such as "É”", are valid UTF-8 by chance.
-    longest_run <= 5 && whole * 20 < stray
+    whole * 20 >= stray
 }
 
 #[cfg(test)]
@@ -193,6 +204,29 @@ mod tests {
         ];
         for (bytes, cause) in cases {
             assert!(read(bytes).unwrap_err().to_string().contains(cause), "{cause}");
+        }
+    }
+
+    #[test]
+    fn short_western_lines_are_read_as_windows_1252() {
+        for text in ["£5", "naïve", "¿Qué?", "Größe", "Þórður á Íslandi", "It’s 20°C", "AÇÃO"] {
+            assert_eq!(read(&WINDOWS_1252.encode(text).0).unwrap(), text);
+        }
+    }
+
+    #[test]
+    fn short_lines_of_other_scripts_are_refused() {
+        for (encoding, text) in [(encoding_rs::WINDOWS_1251, "Как дела"), (encoding_rs::SHIFT_JIS, "使い方を表示する")]
+        {
+            assert!(read(&encoding.encode(text).0).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_signature_names_binary_data_and_does_not_refuse_text() {
+        assert!(read(b"PK\x03\x04\x14\0\0\0").unwrap_err().to_string().contains("(zip)"));
+        for text in ["BMW makes cars", "ID3 tags", "%PDF of a Gaussian", "A PDF starts with %PDF-1.7"] {
+            assert_eq!(read(text.as_bytes()).unwrap(), text);
         }
     }
 

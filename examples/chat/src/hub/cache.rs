@@ -8,6 +8,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use walkdir::WalkDir;
 
 use crate::{dirs, ui};
 
@@ -96,15 +97,8 @@ impl Cache {
 
 /// The names of the files in a snapshot whose blobs are there.
 pub fn files_in(snapshot: &Path) -> Vec<String> {
-    let (mut files, mut pending) = (Vec::new(), entries(snapshot));
-    while let Some(path) = pending.pop() {
-        if path.is_file() {
-            files.extend(path.strip_prefix(snapshot).ok().and_then(Path::to_str).map(str::to_owned));
-        } else if !path.is_symlink() {
-            pending.extend(entries(&path));
-        }
-    }
-    files
+    let files = WalkDir::new(snapshot).into_iter().flatten().filter(|entry| entry.path().is_file());
+    files.filter_map(|file| Some(file.path().strip_prefix(snapshot).ok()?.to_str()?.to_owned())).collect()
 }
 
 pub fn create_parent(path: &Path) -> io::Result<()> {

@@ -1,4 +1,6 @@
-//! The three requests that a download needs. `hf-hub` would bring an async runtime and the Xet client for them.
+//! The three requests that a download needs.
+//!
+//! `hf-hub` 1.0 cannot make them for us: over HTTP it starts a broken download again from zero, and checks no checksum.
 
 use std::io::Read;
 use std::sync::Arc;
@@ -6,6 +8,7 @@ use std::time::Duration;
 use std::{env, fs};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use ureq::config::RedirectAuthHeaders;
 use ureq::http::Response;
@@ -18,6 +21,8 @@ use super::spec::is_relative_path;
 use crate::dirs;
 
 const MAX_REDIRECTS: usize = 5;
+/// The bytes of a file's path that are escaped in a URL.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.');
 
 pub struct Client {
     agent: Agent,
@@ -84,7 +89,8 @@ impl Client {
     }
 
     pub fn describe(&self, commit: &str, name: &str) -> Result<Remote> {
-        let mut url = format!("{}/{}/resolve/{commit}/{}", self.endpoint, self.repo, percent_encode(name));
+        let mut url =
+            format!("{}/{}/resolve/{commit}/{}", self.endpoint, self.repo, utf8_percent_encode(name, ESCAPED));
         // Redirects within the hub are followed. One to the file's storage already has the size and the checksum.
         for _ in 0..MAX_REDIRECTS {
             let response = self.call(self.agent.head(&url).config().max_redirects(0).build())?;
@@ -143,12 +149,4 @@ fn token() -> Option<String> {
 /// Commits and checksums become file names, so nothing else may pass for one.
 fn is_checksum(text: &str) -> bool {
     matches!(text.len(), 40 | 64) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
-}
-
-fn percent_encode(path: &str) -> String {
-    let encode = |byte: u8| match byte {
-        _ if byte.is_ascii_alphanumeric() || b"/-_.".contains(&byte) => char::from(byte).to_string(),
-        _ => format!("%{byte:02X}"),
-    };
-    path.bytes().map(encode).collect()
 }

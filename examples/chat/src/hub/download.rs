@@ -94,5 +94,5 @@ fn checksum(file: &mut File, remote: &Remote) -> io::Result<String> {
     file.rewind()?;
     let reader = ui::bytes_bar("verify", remote.size).wrap_read(file);
     io::copy(&mut BufReader::with_capacity(CHUNK_BYTES, reader), &mut hasher)?;
-    Ok(hasher.0.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
+    Ok(hex::encode(hasher.0.finish()))
 }

@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use anyhow::{Result, bail};
+use percent_encoding::percent_decode_str;
 
 /// The quantisation taken when a repository has several and the user names none, as in llama.cpp.
 const USUAL_QUANTISATION: &str = "Q4_K_M";
@@ -25,17 +26,21 @@ impl FromStr for Spec {
         let text = ["huggingface.co/", "hf.co/"].iter().find_map(|host| text.strip_prefix(host)).unwrap_or(text);
         let text = text.split_once('?').map_or(text, |(address, _query)| address);
         let text = text.strip_suffix("/tree/main").unwrap_or(text).trim_end_matches('/');
-        let with_file = ["/blob/main/", "/resolve/main/", ":"].iter().find_map(|separator| text.split_once(separator));
-        let (repo, file) = with_file.map_or((text, None), |(repo, file)| (repo, Some(file)));
+        let in_address = ["/blob/main/", "/resolve/main/"].iter().find_map(|separator| text.split_once(separator));
+        let (repo, file) = match (in_address, text.split_once(':')) {
+            (Some((repo, file)), _) => (repo, Some(percent_decode_str(file).decode_utf8_lossy().into_owned())),
+            (None, Some((repo, file))) => (repo, Some(file.to_owned())),
+            (None, None) => (text, None),
+        };
 
         let is_name =
             |part: &str| is_relative_path(part) && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
         if !repo.split_once('/').is_some_and(|(owner, name)| is_name(owner) && is_name(name))
-            || !file.is_none_or(is_relative_path)
+            || !file.as_deref().is_none_or(is_relative_path)
         {
             return Err("expected OWNER/NAME or OWNER/NAME:FILE, such as HuggingFaceTB/SmolLM2-360M-Instruct".into());
         }
-        Ok(Self { repo: repo.to_owned(), file: file.map(str::to_owned) })
+        Ok(Self { repo: repo.to_owned(), file })
     }
 }
 
@@ -115,6 +120,14 @@ mod tests {
             assert_eq!(text.parse::<Spec>().unwrap().to_string(), "a/b:c.gguf");
         }
         assert_eq!("https://huggingface.co/a/b/tree/main".parse::<Spec>().unwrap().to_string(), "a/b");
+    }
+
+    #[test]
+    fn only_an_address_is_percent_decoded() {
+        let file = |text: &str| text.parse::<Spec>().map(|spec| spec.file.unwrap());
+        assert_eq!(file("hf.co/a/b/blob/main/caf%C3%A9%201.gguf").unwrap(), "café 1.gguf");
+        assert_eq!(file("a/b:50%25.gguf").unwrap(), "50%25.gguf");
+        assert!(file("hf.co/a/b/blob/main/%2E%2E%2Fc.gguf").is_err());
     }
 
     #[test]
