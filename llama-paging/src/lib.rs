@@ -7,10 +7,12 @@
 pub use llama_cpp_2::*;
 
 mod attention;
+#[cfg_attr(not(semver_checks), doc(hidden))]
 pub mod codec;
 mod config;
 mod conversation;
 mod error;
+#[cfg_attr(not(semver_checks), doc(hidden))]
 pub mod fs;
 mod hooks;
 mod layout;
@@ -18,6 +20,7 @@ mod memory;
 pub mod opencl;
 mod os;
 mod pager;
+#[cfg_attr(not(semver_checks), doc(hidden))]
 pub mod planner;
 pub mod pressure;
 mod residency;
