@@ -4,8 +4,12 @@ use std::path::{Path, PathBuf};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use llama_paging::llama_backend::LlamaBackend;
-use llama_paging_models::Spec;
+use llama_paging_models::{Family, Shape, Spec};
 use tempfile::TempDir;
+
+/// A model of 220 MB, nearly all of it in its 16 layers. The pager measures flash only on files over 192 MiB.
+pub const LARGE: Spec =
+    Spec::tiny(Family::Llama).with_shape(Shape { layers: 16, width: 1024, ffn: 2048, ..Shape::TINY });
 
 /// The process's back end. llama.cpp's log is silent unless `LLAMA_PAGING_TEST_LOG` is set.
 pub fn backend() -> &'static LlamaBackend {

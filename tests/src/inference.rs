@@ -10,9 +10,8 @@ use llama_paging::llama_batch::LlamaBatch;
 use llama_paging::model::LlamaModel;
 use llama_paging::model::params::LlamaModelParams;
 use llama_paging::token::LlamaToken;
-use llama_paging_models::{Shape, Spec};
-use rand::rngs::SmallRng;
-use rand::{Rng, SeedableRng};
+use llama_paging_models::Spec;
+use llama_paging_stock::tokens;
 
 use crate::{backend, model_path};
 
@@ -45,12 +44,16 @@ pub fn context(model: &LlamaModel, params: LlamaContextParams) -> LlamaContext<'
     model.new_context(backend(), params).expect("the context is made")
 }
 
-/// Seeded tokens that every test model has.
-pub fn tokens(seed: u64, count: usize) -> Vec<LlamaToken> {
-    /// A generated vocabulary starts with `<unk>` and four control tokens.
-    const SPECIAL: i32 = 5;
-    let mut rng = SmallRng::seed_from_u64(seed);
-    (0..count).map(|_| LlamaToken(rng.random_range(SPECIAL..Shape::TINY.vocabulary as i32))).collect()
+/// A batch that appends tokens to each of the named sequences in turn, and asks for the logits of each one's last.
+pub fn batch(context: &LlamaContext, parts: &[(i32, &[LlamaToken])]) -> LlamaBatch<'static> {
+    let mut batch = LlamaBatch::new(parts.iter().map(|(_, tokens)| tokens.len()).sum(), 1);
+    for &(sequence, tokens) in parts {
+        let start = context.kv_cache_seq_pos_max(sequence) + 1;
+        for (index, &token) in tokens.iter().enumerate() {
+            batch.add(token, start + index as i32, &[sequence], index + 1 == tokens.len()).expect("the batch has room");
+        }
+    }
+    batch
 }
 
 /// Appends tokens to sequence 0 and returns the last one's logits.
@@ -64,11 +67,7 @@ pub fn decode(context: &mut LlamaContext, tokens: &[LlamaToken]) -> Vec<f32> {
 pub fn decode_seq(context: &mut LlamaContext, sequence: i32, tokens: &[LlamaToken]) -> Vec<f32> {
     let mut logits = Vec::new();
     for chunk in tokens.chunks(context.n_batch() as usize) {
-        let mut batch = LlamaBatch::new(chunk.len(), 1);
-        let start = context.kv_cache_seq_pos_max(sequence) + 1;
-        for (index, &token) in chunk.iter().enumerate() {
-            batch.add(token, start + index as i32, &[sequence], index + 1 == chunk.len()).expect("the batch has room");
-        }
+        let mut batch = batch(context, &[(sequence, chunk)]);
         context.decode(&mut batch).expect("the batch decodes");
         logits = context.get_logits_ith(batch.n_tokens() - 1).to_vec();
     }
@@ -94,4 +93,13 @@ pub fn converse(context: &mut LlamaContext, prompt: usize, mut between: impl FnM
         all.extend(logits);
     }
     all
+}
+
+/// The whole state of a context.
+#[track_caller]
+pub fn state_bytes(context: &LlamaContext) -> Vec<u8> {
+    let mut bytes = vec![0; context.get_state_size()];
+    // SAFETY: the buffer has the size that the context asks for.
+    assert_eq!(unsafe { context.copy_state_data(bytes.as_mut_ptr()) }, bytes.len(), "the state was not saved");
+    bytes
 }

@@ -6,18 +6,23 @@
 mod child;
 mod compare;
 mod fixtures;
+mod fork;
 mod inference;
 mod paging;
 mod process;
 mod waiting;
 
-pub use child::{assert_passes, test_in_child};
+pub use child::{assert_passes, child_case, in_own_process, run_case, test_in_child};
 pub use compare::{assert_identical, max_difference, relative_difference};
-pub use fixtures::{Exclusive, backend, exclusive, lora_path, model_path, real_model_path, scratch};
+pub use fixtures::{Exclusive, LARGE, backend, exclusive, lora_path, model_path, real_model_path, scratch};
+pub use fork::{Forked, end_child, fork};
 pub use inference::{
-    context, context_params, converse, decode, decode_seq, flash_params, greedy, load, load_with, tokens,
+    batch, context, context_params, converse, decode, decode_seq, flash_params, greedy, load, load_with, state_bytes,
 };
 pub use llama_paging_models::{Family, Shape, Spec, Weights};
-pub use paging::{assert_like_stock, pager, pager_config};
-pub use process::{anonymous_bytes, cached_bytes, entries, open_file_bytes};
+pub use llama_paging_stock::{FAMILIES, digest, pick, tokens};
+pub use paging::{assert_like_stock, pager, pager_config, set_smallest_budget};
+pub use process::{
+    anonymous_bytes, cached_bytes, entries, open_file_bytes, reset_peak_memory, set_limit, status_bytes,
+};
 pub use waiting::eventually;

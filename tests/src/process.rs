@@ -47,3 +47,30 @@ pub fn open_file_bytes(folder: impl AsRef<Path>) -> u64 {
 pub fn entries(folder: impl AsRef<Path>) -> usize {
     std::fs::read_dir(folder).expect("the folder can be listed").count()
 }
+
+/// A size from `/proc/self/status`, such as `VmSize`.
+pub fn status_bytes(name: &str) -> u64 {
+    let status = std::fs::read_to_string("/proc/self/status").expect("/proc is mounted");
+    let line =
+        status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).expect("there is such a figure");
+    line.trim_end_matches("kB").trim().parse::<u64>().expect("the figure is a number") * 1024
+}
+
+/// Makes `VmHWM`, the peak of resident memory, start again from what is in use now, and returns that.
+pub fn reset_peak_memory() -> u64 {
+    // SAFETY: no preconditions.
+    unsafe { libc::malloc_trim(0) };
+    std::fs::write("/proc/self/clear_refs", "5").expect("the peak can be reset");
+    status_bytes("VmHWM")
+}
+
+/// Sets the soft limit on a resource, or lifts it to the hard one. It holds for the whole process.
+pub fn set_limit(resource: libc::__rlimit_resource_t, bytes: Option<u64>) {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: the structure is valid for both calls.
+    unsafe {
+        assert_eq!(libc::getrlimit(resource, &mut limit), 0);
+        limit.rlim_cur = bytes.unwrap_or(limit.rlim_max);
+        assert_eq!(libc::setrlimit(resource, &limit), 0);
+    }
+}

@@ -7,12 +7,12 @@ use llama_paging_tests::*;
 
 use crate::{Layout, small};
 
-/// The logits of the batch's last token. A pager starts at its least budget, which has to be too small.
+/// The logits of the batch's last token. A pager starts at its smallest budget, which has to be too small.
 fn decode_with_retries(pager: Option<&Pager>, context: &mut LlamaContext, batch: &mut LlamaBatch) -> Vec<f32> {
     if let Some(pager) = pager {
         let ends = |context: &LlamaContext| [0, 1, 2].map(|sequence| context.kv_cache_seq_pos_max(sequence));
         let (before, mut refusals) = (ends(context), 0);
-        pager.set_budget(Some(pager.least_budget())).unwrap();
+        set_smallest_budget(pager);
         while context.decode(batch).is_err() {
             let error = pager.take_error();
             let Some(PagerError::BudgetTooSmall { least, .. }) = error else { panic!("{error:?}") };
@@ -20,7 +20,7 @@ fn decode_with_retries(pager: Option<&Pager>, context: &mut LlamaContext, batch:
             pager.set_budget(Some(least)).unwrap();
             refusals += 1;
         }
-        assert!(refusals > 0, "the least budget was enough");
+        assert!(refusals > 0, "the smallest budget was enough");
     } else {
         context.decode(batch).unwrap();
     }
@@ -40,7 +40,7 @@ fn check(family: Family, layout: Layout, program: impl Fn(Option<&Pager>, &mut L
 /// Sequences 0 and 2 are not neighbours, so each gets a micro-batch of its own, and the second needs far more.
 #[test]
 fn a_batch_is_refused_after_its_first_micro_batch() {
-    for family in [Family::Exaone4, Family::Gemma3, Family::Lfm2] {
+    for family in [Family::Exaone4, Family::Gemma3, Family::Lfm2, Family::Mamba2] {
         check(family, Layout::TRANSPOSED, |pager, context| {
             decode(context, &tokens(1, 4));
             let mut batch = LlamaBatch::new(512, 1);

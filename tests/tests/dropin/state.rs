@@ -6,14 +6,6 @@ use llama_paging_tests::*;
 
 use crate::{Layout, small};
 
-/// The whole state of a context.
-pub fn bytes(context: &LlamaContext) -> Vec<u8> {
-    let mut bytes = vec![0; context.get_state_size()];
-    // SAFETY: the buffer has the size that the context asks for.
-    assert_eq!(unsafe { context.copy_state_data(bytes.as_mut_ptr()) }, bytes.len());
-    bytes
-}
-
 /// The state of one sequence.
 pub fn sequence_bytes(context: &LlamaContext, sequence: i32, flags: LlamaStateSeqFlags) -> Vec<u8> {
     let mut bytes = vec![0; context.state_seq_get_size_ext(sequence, flags)];
@@ -22,8 +14,8 @@ pub fn sequence_bytes(context: &LlamaContext, sequence: i32, flags: LlamaStateSe
     bytes
 }
 
-/// Loads what [`bytes`] gave, and says whether that worked.
-pub fn set(context: &mut LlamaContext, bytes: &[u8]) -> bool {
+/// Loads what [`state_bytes`] gave, and says whether that worked.
+fn set(context: &mut LlamaContext, bytes: &[u8]) -> bool {
     // SAFETY: the bytes are a whole state, as llama.cpp wrote it.
     unsafe { context.set_state_data(bytes) > 0 }
 }
@@ -56,7 +48,7 @@ fn save_every_way(spec: Spec, layout: Layout, evict: &dyn Fn()) -> [Vec<u8>; 5] 
     FORMS.map(|form| {
         evict();
         match form {
-            Form::Bytes => return bytes(&context),
+            Form::Bytes => return state_bytes(&context),
             Form::SequenceBytes => return sequence_bytes(&context, 0, LlamaStateSeqFlags::empty()),
             Form::PartialBytes => return sequence_bytes(&context, 0, LlamaStateSeqFlags::PARTIAL_ONLY),
             Form::File => context.state_save_file(&path, &tokens(1, 300)).unwrap(),
@@ -162,6 +154,8 @@ fn a_file_of_another_kv_type_is_refused() {
         contexts[0].state_save_file(&path, &[]).unwrap();
         evict();
         assert!(contexts[1].state_load_file(&path, 1).is_err());
+        // Stock has emptied the cache by now, where a pager leaves it as it was.
+        contexts[1].clear_kv_cache();
         converse(&mut contexts[1], 20, evict)
     });
 }

@@ -1,36 +1,52 @@
 //! The model and context that one seed runs on.
 
+use std::num::NonZeroU32;
+
+use llama_cpp_2::context::params::{KvCacheType, LlamaContextParams, LlamaPoolingType};
+use llama_cpp_2::model::params::LlamaModelParams;
 use llama_cpp_sys_2::{LLAMA_FLASH_ATTN_TYPE_AUTO, LLAMA_FLASH_ATTN_TYPE_DISABLED, LLAMA_FLASH_ATTN_TYPE_ENABLED};
-use llama_paging::context::params::{KvCacheType, LlamaContextParams};
-use llama_paging::model::params::LlamaModelParams;
-use llama_paging_tests::*;
+use llama_paging_models::{Family, Shape, Spec, Weights};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
-use super::pick;
+use crate::pick;
 
 /// Cells for each sequence: three blocks, which a script can fill.
 const CELLS: u32 = 768;
 
+/// Every family. The order is fixed, because [`Setup::round`] gives seeds their families by it.
+pub const FAMILIES: [Family; 10] = {
+    use Family::*;
+    [Llama, Qwen2, Qwen3, Exaone4, Gemma3, Qwen3Moe, Lfm2, DeepSeek2, Mamba2, Bert]
+};
+
+/// A model and the parameters of its context.
 #[derive(Clone, Copy, Debug)]
 pub struct Setup {
+    /// The model. Its seed is the script's too.
     pub spec: Spec,
-    pub mmap: bool,
-    pub flash_attention: bool,
-    pub kv_types: [KvCacheType; 2],
-    pub sequences: i32,
-    pub unified: bool,
-    pub swa_full: bool,
-    pub ubatch: u32,
-    pub threads: i32,
+    /// How many tokens a recurrent state can be rewound by: `n_rs_seq`.
+    pub snapshots: u32,
+    pub(crate) mmap: bool,
+    pub(crate) flash_attention: bool,
+    pub(crate) kv_types: [KvCacheType; 2],
+    pub(crate) sequences: i32,
+    pub(crate) unified: bool,
+    pub(crate) swa_full: bool,
+    pub(crate) ubatch: u32,
+    pub(crate) threads: i32,
 }
 
 impl Setup {
-    /// Families and weight types go round, so that a short run meets them all.
-    pub fn new(seed: u64) -> Self {
+    /// The eight families that have a KV cache go round, so that a short run meets them all.
+    pub fn round(seed: u64) -> Self {
+        Self::new(FAMILIES[seed as usize % 8], seed)
+    }
+
+    /// Weight types go round, and the rest is drawn from the seed.
+    pub fn new(family: Family, seed: u64) -> Self {
         use KvCacheType::{F16, Q4_0, Q8_0};
         let rng = &mut SmallRng::seed_from_u64(seed);
-        let family = Family::DECODERS[seed as usize % Family::DECODERS.len()];
         let weights = [Weights::F16, Weights::Q4_0, Weights::BF16, Weights::Q4_K_M, Weights::Q8_0][seed as usize % 5];
         // One KV head makes quantised blocks that share pages, and a vocabulary of 515 makes matrices that end inside one.
         let (kv_heads, vocabulary) = (pick(rng, &[1, 2, 4]), pick(rng, &[512, 515]));
@@ -48,10 +64,12 @@ impl Setup {
         };
         Self {
             spec,
+            snapshots: 0,
             mmap: rng.random(),
             flash_attention,
             kv_types,
-            sequences: pick(rng, &[1, 2, 3, 3]),
+            // Stock aborts as it makes a pooling context whose sequences do not divide its micro-batch.
+            sequences: pick(rng, if family == Family::Bert { &[1, 2, 4, 4] } else { &[1, 2, 3, 3] }),
             unified: rng.random(),
             swa_full: rng.random_bool(0.25),
             ubatch: pick(rng, &[48, 128, 512]),
@@ -59,23 +77,28 @@ impl Setup {
         }
     }
 
-    /// Once a micro-batch has moved a sliding window on, its batch cannot be taken back and retried. So such models
-    /// get batches that llama.cpp does not split.
-    pub fn slides(&self) -> bool {
-        self.spec.family == Family::Gemma3
+    /// The same with rollback snapshots, which the script then rewinds to.
+    #[must_use]
+    pub fn with_snapshots(self, snapshots: u32) -> Self {
+        Self { snapshots, ..self }
     }
 
-    pub fn model_params(&self) -> LlamaModelParams {
+    pub(crate) fn is_encoder(&self) -> bool {
+        self.spec.family == Family::Bert
+    }
+
+    pub(crate) fn model_params(&self) -> LlamaModelParams {
         LlamaModelParams::default().with_use_mmap(self.mmap)
     }
 
-    pub fn context_params(&self) -> LlamaContextParams {
+    pub(crate) fn context_params(&self) -> LlamaContextParams {
         let flash_attention = match (self.flash_attention, self.kv_types[1]) {
             (true, KvCacheType::F16) => LLAMA_FLASH_ATTN_TYPE_AUTO,
             (true, _) => LLAMA_FLASH_ATTN_TYPE_ENABLED,
             (false, _) => LLAMA_FLASH_ATTN_TYPE_DISABLED,
         };
-        context_params(CELLS * self.sequences as u32)
+        let params = LlamaContextParams::default()
+            .with_n_ctx(NonZeroU32::new(CELLS * self.sequences as u32))
             .with_flash_attention_policy(flash_attention)
             .with_type_k(self.kv_types[0])
             .with_type_v(self.kv_types[1])
@@ -85,5 +108,7 @@ impl Setup {
             .with_n_ubatch(self.ubatch)
             .with_n_threads(self.threads)
             .with_n_threads_batch(self.threads)
+            .with_n_rs_seq(self.snapshots);
+        if self.is_encoder() { params.with_embeddings(true).with_pooling_type(LlamaPoolingType::Mean) } else { params }
     }
 }
