@@ -1,12 +1,7 @@
-//! Calls beside decoding: embeddings, adapters, samplers and ways of loading.
-
-use std::cell::RefCell;
-use std::rc::Rc;
+//! Calls beside decoding: embeddings, adapters and samplers.
 
 use llama_paging::context::params::LlamaPoolingType;
 use llama_paging::llama_batch::LlamaBatch;
-use llama_paging::model::LlamaModel;
-use llama_paging::model::params::LlamaModelParams;
 use llama_paging::sampling::LlamaSampler;
 use llama_paging_tests::*;
 
@@ -130,46 +125,4 @@ fn a_full_context_is_an_error_and_stays_usable() {
         evict();
         decode(&mut context, &tokens(2, 6))
     });
-}
-
-#[test]
-fn loading_reports_progress_and_can_be_cancelled() {
-    let _exclusive = exclusive();
-    let (pager, path) = (pager(), model_path(small(Family::Llama)));
-    let seen = Rc::new(RefCell::new(Vec::new()));
-    let record = Rc::clone(&seen);
-    let params = LlamaModelParams::default().with_progress_callback(move |share| {
-        record.borrow_mut().push(share);
-        true
-    });
-    drop(load_with(&path, &params));
-    assert!(seen.borrow().is_sorted() && seen.borrow().last() == Some(&1.0), "{seen:?}");
-
-    let params = LlamaModelParams::default().with_progress_callback(|share| share < 0.5);
-    assert!(LlamaModel::load_from_file(backend(), &path, &params).is_err());
-    assert_eq!(pager.stats().working_set_bytes, 0);
-}
-
-#[test]
-fn loading_without_weights_pages_nothing() {
-    let _exclusive = exclusive();
-    let (pager, path) = (pager(), model_path(small(Family::Llama).with_weights(Weights::Q4_0)));
-    let defaults = LlamaModelParams::default;
-    for params in [defaults().with_vocab_only(true), defaults().with_use_mmap(false).with_no_alloc(true)] {
-        let model = load_with(&path, &params);
-        pager.wait_until_restored().unwrap();
-        assert_eq!(model.vocab().tokenize(b"ab", false, false).len(), 1);
-        assert_eq!((pager.stats().working_set_bytes, pager.stats().bytes_read), (0, 0));
-    }
-}
-
-#[test]
-fn a_truncated_model_fails_to_load() {
-    let _exclusive = exclusive();
-    let (pager, folder) = (pager(), scratch());
-    let path = small(Family::Llama).write(&folder).unwrap();
-    let file = std::fs::File::options().write(true).open(&path).unwrap();
-    file.set_len(file.metadata().unwrap().len() - 100).unwrap();
-    assert!(LlamaModel::load_from_file(backend(), &path, &LlamaModelParams::default()).is_err());
-    assert_eq!(pager.stats().working_set_bytes, 0);
 }

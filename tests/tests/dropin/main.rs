@@ -1,12 +1,15 @@
 //! Every llama-cpp-2 call and every model family gives stock's results, whenever and however much is evicted.
 
 mod calls;
+mod damaged;
 mod foreign;
 mod generated;
 mod lifetimes;
+mod loading;
 mod memory;
 mod models;
 mod property;
+mod raw;
 mod retries;
 mod sequences;
 mod state;

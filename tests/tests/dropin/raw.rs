@@ -1,0 +1,85 @@
+//! The calls of llama.cpp's C API that llama-cpp-2 does not wrap.
+
+use std::ffi::CString;
+use std::path::Path;
+
+use llama_cpp_sys_2 as llama;
+use llama_paging::token::LlamaToken;
+
+/// A model and a context of 256 cells on it.
+pub struct RawContext {
+    model: *mut llama::llama_model,
+    context: *mut llama::llama_context,
+}
+
+impl RawContext {
+    pub fn from_path(path: &Path) -> Self {
+        let path = CString::new(path.to_str().unwrap()).unwrap();
+        // SAFETY: the string outlives the call.
+        Self::new(unsafe { llama::llama_model_load_from_file(path.as_ptr(), llama::llama_model_default_params()) })
+    }
+
+    /// Loads through a stream that has no descriptor. The stream and its bytes are gone before the model is used.
+    pub fn from_memory(mut bytes: Vec<u8>) -> Self {
+        // SAFETY: `bytes` outlives the stream, which is closed once the load has returned.
+        let model = unsafe {
+            let stream = libc::fmemopen(bytes.as_mut_ptr().cast(), bytes.len(), c"r".as_ptr());
+            let load_mode = llama::LLAMA_LOAD_MODE_NONE;
+            let params = llama::llama_model_params { load_mode, ..llama::llama_model_default_params() };
+            let model = llama::llama_model_load_from_file_ptr(stream.cast(), params);
+            libc::fclose(stream);
+            model
+        };
+        drop(bytes);
+        Self::new(model)
+    }
+
+    fn new(model: *mut llama::llama_model) -> Self {
+        assert!(!model.is_null(), "the model did not load");
+        // SAFETY: the model has just been loaded.
+        let context = unsafe {
+            let defaults = llama::llama_context_default_params();
+            let params = llama::llama_context_params { n_ctx: 256, n_threads: 1, n_threads_batch: 1, ..defaults };
+            llama::llama_init_from_model(model, params)
+        };
+        assert!(!context.is_null(), "the context was not made");
+        Self { model, context }
+    }
+
+    /// Appends tokens to sequence 0, and returns the last one's logits.
+    pub fn decode(&mut self, tokens: &[LlamaToken]) -> Vec<f32> {
+        let mut tokens: Vec<_> = tokens.iter().map(|token| token.0).collect();
+        // SAFETY: the batch borrows `tokens`, and a decode that succeeds leaves a whole row of logits.
+        unsafe {
+            let batch = llama::llama_batch_get_one(tokens.as_mut_ptr(), tokens.len() as i32);
+            assert_eq!(llama::llama_decode(self.context, batch), 0);
+            let len = llama::llama_vocab_n_tokens(llama::llama_model_get_vocab(self.model));
+            std::slice::from_raw_parts(llama::llama_get_logits_ith(self.context, -1), len as usize).to_vec()
+        }
+    }
+
+    pub fn state(&self) -> Vec<u8> {
+        // SAFETY: the context is alive, and llama.cpp is told the buffer's length.
+        unsafe {
+            let mut bytes = vec![0; llama::llama_state_get_size(self.context)];
+            assert_eq!(llama::llama_state_get_data(self.context, bytes.as_mut_ptr(), bytes.len()), bytes.len());
+            bytes
+        }
+    }
+
+    /// Loads a whole state, and says whether that worked.
+    pub fn set_state(&mut self, bytes: &[u8]) -> bool {
+        // SAFETY: the context is alive, and llama.cpp is told the buffer's length.
+        unsafe { llama::llama_state_set_data(self.context, bytes.as_ptr(), bytes.len()) > 0 }
+    }
+}
+
+impl Drop for RawContext {
+    fn drop(&mut self) {
+        // SAFETY: this value owns both, and frees the context before its model.
+        unsafe {
+            llama::llama_free(self.context);
+            llama::llama_model_free(self.model);
+        }
+    }
+}
