@@ -6,10 +6,12 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, RwLock};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use llama_paging::fs::{ALIGNMENT, File, FileSystem, Os};
+use llama_paging_tests::eventually;
 use rand::Rng;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,6 +47,7 @@ pub struct Disk(Arc<Shared>);
 struct Shared {
     rule: RwLock<Arc<Rule>>,
     journal: Mutex<Journal>,
+    holes: AtomicUsize,
 }
 
 /// What has been done to named files, and how much of it is safe from a loss of power.
@@ -64,7 +67,7 @@ struct Contents {
 
 impl Disk {
     pub fn new() -> Self {
-        Self(Arc::new(Shared { rule: RwLock::new(Arc::new(|_| None)), journal: Mutex::default() }))
+        Self(Arc::new(Shared { rule: RwLock::new(Arc::new(|_| None)), journal: Mutex::default(), holes: 0.into() }))
     }
 
     pub fn shared(&self) -> Arc<dyn FileSystem> {
@@ -77,6 +80,25 @@ impl Disk {
 
     pub fn heal(&self) {
         self.set_rule(|_| None);
+    }
+
+    /// Makes each operation of this kind take `delay`. The function that is returned waits until one has begun.
+    pub fn slow_down(&self, kind: Kind, delay: Duration) -> impl Fn() + use<> {
+        let begun = Arc::new(AtomicBool::new(false));
+        let note = begun.clone();
+        self.set_rule(move |operation| {
+            if operation.kind == kind {
+                note.store(true, Relaxed);
+                std::thread::sleep(delay);
+            }
+            None
+        });
+        move || assert!(eventually(|| begun.load(Relaxed)), "no {kind:?} began")
+    }
+
+    /// How many times a hole has been punched.
+    pub fn holes(&self) -> usize {
+        self.0.holes.load(Relaxed)
     }
 
     /// Writes into `folder` one of the states that a loss of power could leave now: all that was
@@ -215,6 +237,7 @@ impl File for DiskFile {
     }
 
     fn punch_hole(&self, offset: u64, len: u64) -> io::Result<()> {
+        self.disk.0.holes.fetch_add(1, Relaxed);
         self.disk.change(|| self.real.punch_hole(offset, len), |_| ())?;
         self.record(offset, &vec![0; len as usize]);
         Ok(())

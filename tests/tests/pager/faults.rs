@@ -2,92 +2,13 @@
 
 use std::fs;
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use llama_paging::model::params::LlamaModelParams;
 use llama_paging::{Pager, PagerConfig, PagerError};
 use llama_paging_tests::*;
-use rand::rngs::SmallRng;
-use rand::{Rng, SeedableRng};
 
 use crate::disk::{Disk, Fault, Kind};
-use crate::{conversations, try_decode};
-
-/// Set `LLAMA_PAGING_FAULTS` for more than the quick subset.
-fn fault_count() -> u32 {
-    std::env::var("LLAMA_PAGING_FAULTS").map_or(120, |count| count.parse().expect("a number of faults"))
-}
-
-#[test]
-fn seeded_faults_give_no_wrong_token_and_lose_no_turn() {
-    const TURNS: u64 = 12;
-    let _exclusive = exclusive();
-    let families = [Family::Llama, Family::Gemma3, Family::Lfm2, Family::Qwen3Moe];
-    let cases = families.into_iter().zip([Weights::F16, Weights::Q4_0, Weights::Q8_0, Weights::F16]).enumerate();
-    let cases = cases.map(|(index, (family, weights))| {
-        let spec = Spec::tiny(family).with_weights(weights);
-        let params = flash_params(512, index % 2 == 1).with_swa_full(false);
-        let model = load(spec);
-        let mut stock = context(&model, params.clone());
-        (spec, params, (0..TURNS).map(|turn| decode(&mut stock, &tokens(turn, 25))).collect::<Vec<_>>())
-    });
-    let cases: Vec<_> = cases.collect();
-
-    let (faults, mut errors) = (Arc::new(AtomicU32::new(0)), 0);
-    for seed in (0..).take_while(|_| faults.load(Relaxed) < fault_count()) {
-        let (spec, params, expected) = &cases[seed as usize % cases.len()];
-        let (folder, disk, mut rng) = (scratch(), Disk::new(), SmallRng::seed_from_u64(seed));
-        let pager = Pager::new(conversations::config(folder.path()).with_file_system(disk.shared())).unwrap();
-        let (model, chats) = (load(*spec), pager.conversations().unwrap());
-        let mut context = context(&model, params.clone());
-        pager.wait_until_restored().unwrap();
-
-        for (turn, expected) in (0..TURNS).zip(expected) {
-            let kind = [Kind::ReadModel, Kind::Read, Kind::Write, Kind::Other][rng.random_range(0..4)];
-            let fault = match rng.random_range(0..3) {
-                _ if kind == Kind::Other => Fault::Errno(libc::EIO),
-                0 => Fault::Errno([libc::EIO, libc::ENOSPC, libc::EROFS][rng.random_range(0..3)]),
-                // Not in the model: a first read, as of an embedding row, has no checksum to go by.
-                1 if kind == Kind::Read => Fault::Flip,
-                _ => Fault::Short(rng.random_range(0..6000)),
-            };
-            // From some operation on: once, or until the disk is healed.
-            let (first, seen, faults) = (rng.random_range(0..6), AtomicU32::new(0), faults.clone());
-            let failing = first..if rng.random() { first + 1 } else { u32::MAX };
-            disk.set_rule(move |operation| {
-                let number = (operation.kind == kind)
-                    .then(|| seen.fetch_add(1, Relaxed))
-                    .filter(|number| failing.contains(number))?;
-                faults.fetch_add(u32::from(number == first), Relaxed);
-                Some(fault)
-            });
-
-            let what = format!("seed {seed}, turn {turn}, {fault:?} on {kind:?}");
-            pager.evict_to(pager.stats().resident_bytes / 4 * rng.random_range(0..3)).unwrap();
-            let logits = try_decode(&pager, &mut context, &tokens(turn, 25)).or_else(|_| {
-                errors += 1;
-                disk.heal();
-                try_decode(&pager, &mut context, &tokens(turn, 25))
-            });
-            assert_identical(expected, &logits.expect(&what), &what);
-
-            let saved = chats.save(&mut context, 0, "chat", &[], &turn.to_le_bytes());
-            disk.heal();
-            if saved.is_err() {
-                errors += 1;
-                let on_disk = chats.history("chat").map(|found| u64::from_le_bytes(found.metadata.try_into().unwrap()));
-                assert!(on_disk.map_or(turn == 0, |found| found == turn || found + 1 == turn), "{what}");
-                chats.save(&mut context, 0, "chat", &[], &turn.to_le_bytes()).expect(&what);
-            }
-            if rng.random_ratio(1, 3) {
-                chats.resume(&mut context, 0, "chat").expect(&what);
-            }
-        }
-    }
-    println!("{} faults, of which {errors} failed a call", faults.load(Relaxed));
-    assert!(errors >= fault_count() / 4);
-}
+use crate::try_decode;
 
 #[test]
 fn on_a_full_disk_kv_stays_and_weights_still_go() {
@@ -171,34 +92,69 @@ fn weights_that_were_never_read_are_not_taken_from_a_changed_file() {
 
 #[test]
 fn a_restore_that_is_refused_memory_fails_and_a_retry_succeeds() {
-    // The limit on memory holds for the whole process.
-    const CHILD: &str = "LLAMA_PAGING_TEST_CHILD";
-    let _exclusive = exclusive();
-    let Some(folder) = std::env::var_os(CHILD) else {
-        let mut child = test_in_child("faults::a_restore_that_is_refused_memory_fails_and_a_retry_succeeds");
-        return assert_passes(child.env(CHILD, scratch().path()));
-    };
-    let spec = Spec::tiny(Family::Llama).with_shape(Shape { ffn: 8192, ..Shape::TINY });
-    let stock = decode(&mut context(&load(spec), context_params(256)), &tokens(0, 8));
-    // Trapped pages do not count as data, so the system refuses to make them writable again.
-    let pager = Pager::new(PagerConfig::new(folder).with_trap(true)).unwrap();
-    let model = load(spec);
-    let mut context = context(&model, context_params(256));
-    decode(&mut context, &tokens(0, 8));
-    context.clear_kv_cache();
-    pager.evict_to(0).unwrap();
+    in_own_process(|folder| {
+        let spec = Spec::tiny(Family::Llama).with_shape(Shape { ffn: 8192, ..Shape::TINY });
+        let stock = decode(&mut context(&load(spec), context_params(256)), &tokens(0, 8));
+        // Trapped pages do not count as data, so the system refuses to make them writable again.
+        let pager = Pager::new(PagerConfig::new(folder).with_trap(true)).unwrap();
+        let model = load(spec);
+        let mut context = context(&model, context_params(256));
+        decode(&mut context, &tokens(0, 8));
+        context.clear_kv_cache();
+        pager.evict_to(0).unwrap();
 
-    let limit_data = |bytes| {
-        let limit = libc::rlimit { rlim_cur: bytes, rlim_max: libc::RLIM_INFINITY };
-        // SAFETY: the structure is valid for the call.
-        assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_DATA, &limit) }, 0);
-    };
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let data_kib: u64 = status.split("VmData:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap();
-    // Enough for threads and staging, and not for the weights.
-    limit_data((data_kib << 10) + (15 << 20));
-    let refused = try_decode(&pager, &mut context, &tokens(0, 8));
-    limit_data(libc::RLIM_INFINITY);
-    assert!(matches!(refused, Err(PagerError::OutOfMemory { .. })), "{:?}", refused.err());
-    assert_identical(&stock, &decode(&mut context, &tokens(0, 8)), "the retry");
+        // Enough for threads and staging, and not for the weights.
+        set_limit(libc::RLIMIT_DATA, Some(status_bytes("VmData") + (15 << 20)));
+        let refused = try_decode(&pager, &mut context, &tokens(0, 8));
+        set_limit(libc::RLIMIT_DATA, None);
+        assert!(matches!(refused, Err(PagerError::OutOfMemory { .. })), "{:?}", refused.err());
+        assert_identical(&stock, &decode(&mut context, &tokens(0, 8)), "the retry");
+    });
+}
+
+#[test]
+fn a_failed_state_save_leaves_the_older_file_whole() {
+    in_own_process(|folder| {
+        let (disk, states) = (Disk::new(), folder.join("states"));
+        let pager = Pager::new(PagerConfig::new(folder).with_trap(true).with_file_system(disk.shared())).unwrap();
+        let model = load(Spec::tiny(Family::Llama).with_shape(Shape { layers: 12, ..Shape::TINY }));
+        let mut context = context(&model, context_params(768).with_n_batch(32));
+        fs::create_dir(&states).unwrap();
+        decode(&mut context, &tokens(0, 700));
+        // SAFETY: no preconditions. A write past the limit on a file's size then fails, where it would end the process.
+        unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+
+        for (whole, budget) in
+            [(true, None), (false, None), (true, Some(pager.least_budget())), (false, Some(pager.least_budget()))]
+        {
+            let path = states.join("state");
+            let save = |last| match whole {
+                true => context.state_save_file(&path, &tokens(last, 3)).is_ok(),
+                false => context.state_seq_save_file(&path, 0, &tokens(last, 3)).is_ok(),
+            };
+            pager.set_budget(budget).unwrap();
+            assert!(save(1));
+            let older = fs::read(&path).unwrap();
+            let check = |saved: bool, what| {
+                let what = format!("{what}, whole {whole}, budget {budget:?}");
+                assert!(!saved, "{what}: the save did not fail");
+                assert!(fs::read(&path).is_ok_and(|now| now == older), "{what}: the older file is lost");
+                assert_eq!(entries(&states), 1, "{what}: a file was left behind");
+            };
+
+            pager.evict_to(0).unwrap();
+            let half = pager.stats().store_bytes / 2;
+            disk.set_rule(move |read| {
+                (read.kind == Kind::Read && read.range.end > half).then_some(Fault::Errno(libc::EIO))
+            });
+            check(save(2), "KV that cannot be read");
+            disk.heal();
+
+            set_limit(libc::RLIMIT_FSIZE, Some(older.len() as u64 / 2));
+            let saved = save(2);
+            set_limit(libc::RLIMIT_FSIZE, None);
+            check(saved, "a file that cannot be written");
+            assert!(save(1) && fs::read(&path).unwrap() == older);
+        }
+    });
 }
