@@ -1,15 +1,20 @@
 //! The pager itself: eviction, overlap, budgets, faults and durable conversations.
 
+mod address_space;
 mod budget;
 mod conversations;
 mod costs;
 mod crashes;
 mod disk;
 mod eviction;
+mod exits;
 mod faults;
+mod folders;
+mod forks;
 mod least_budget;
 mod overlap;
 mod rollback;
+mod upkeep;
 
 use llama_paging::context::LlamaContext;
 use llama_paging::token::LlamaToken;

@@ -1,5 +1,7 @@
 //! The pressure monitor on a real pager. When it acts is tested with its policy; here, that it does.
 
+mod room;
+
 use std::io::{Read, Write};
 use std::os::unix::net::UnixListener;
 use std::time::Duration;
