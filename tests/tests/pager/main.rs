@@ -13,6 +13,7 @@ mod folders;
 mod forks;
 mod least_budget;
 mod overlap;
+mod random_faults;
 mod rollback;
 mod upkeep;
 
