@@ -1,0 +1,61 @@
+//! Worker processes. Each loads one model once, and then answers requests.
+
+mod hog;
+mod protocol;
+mod routing;
+mod session;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use llama_paging_harness::process::Process;
+use serde::de::DeserializeOwned;
+
+pub(crate) use self::protocol::*;
+pub(crate) use self::session::serve;
+use crate::os::memory;
+
+/// A fresh process, which is killed on drop.
+pub(crate) struct Worker {
+    process: Process,
+    model: PathBuf,
+    store: PathBuf,
+}
+
+impl Worker {
+    /// Starts `peer`, or else this program again. It loads nothing before [`Worker::open`].
+    pub fn spawn(peer: Option<&Path>) -> Result<Self> {
+        Ok(Self { process: Process::spawn(peer)?, model: PathBuf::new(), store: PathBuf::new() })
+    }
+
+    pub fn open(&mut self, setup: &Setup) -> Result<Opened> {
+        (self.model, self.store) = (setup.model.clone(), setup.store.clone());
+        self.call(&Request::Open(setup.clone()))
+    }
+
+    pub fn call<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T> {
+        self.send(request)?;
+        self.receive()
+    }
+
+    pub fn send(&mut self, request: &Request) -> Result<()> {
+        self.process.send(request)
+    }
+
+    pub fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
+        self.process.receive()
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.id()
+    }
+
+    /// The worker's memory as the operating system counts it.
+    pub fn charged_bytes(&self) -> Result<u64> {
+        memory::charged_bytes(self.pid(), &self.model, &self.store)
+    }
+
+    pub fn traffic(&self) -> Option<memory::Traffic> {
+        memory::traffic(self.pid())
+    }
+}
