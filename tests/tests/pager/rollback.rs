@@ -48,7 +48,8 @@ impl Story<'_> {
             let error = pager.take_error();
             let Some(PagerError::BudgetTooSmall { least, .. }) = error else { panic!("{error:?}") };
             assert!(least > budget, "{error:?}");
-            budget = least;
+            // What a batch needs varies by a few pages with where its buffers lie.
+            budget = least + (64 << 10);
             pager.set_budget(Some(budget)).unwrap();
         }
     }
@@ -86,9 +87,8 @@ impl Story<'_> {
                     (is_read && read.fetch_add(bytes, Relaxed) > reads * percent / 100)
                         .then_some(Fault::Errno(libc::EIO))
                 });
-            } else if set_smallest_budget(&pager) >= budget {
-                // This batch needs no more than the smallest does, so no budget refuses it.
-                continue;
+            } else {
+                set_smallest_budget(&pager);
             }
             assert!(!self.run(&mut context, &mut batch), "{what}: the call did not fail");
             match (percent, pager.take_error()) {
