@@ -21,6 +21,30 @@ pub struct Args {
 pub(crate) enum Command {
     /// Run with too little memory, in a cgroup that is made and removed
     Pressure(Pressure),
+    /// Time tokens and clearing as the memory around them grows tenfold
+    Scaling(Scaling),
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Scaling {
+    /// What to measure [default: all]
+    #[arg(long, value_enum, value_delimiter = ',')]
+    pub parts: Vec<Cost>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Cost {
+    /// A token of Mamba2, as the sequences and their recurrent state grow
+    Recurrent,
+    /// A token under an idle pager, as n_ctx grows
+    Context,
+    /// A token under a budget, as the KV of other sequences grows
+    Untouched,
+    /// A token of a mixture of experts, as its layers or its experts grow
+    Experts,
+    /// Clearing sequences whose KV was evicted, as their number grows
+    Clear,
 }
 
 #[derive(Debug, clap::Args)]
@@ -40,6 +64,12 @@ pub(crate) struct Pressure {
     /// How fast the hog grows, in MiB a second
     #[arg(long, value_name = "RATE", default_value_t = 1000, value_parser = value_parser!(u32).range(1..))]
     pub hog_rate: u32,
+    /// Start every round with the chat already generating
+    #[arg(long)]
+    pub generating: bool,
+    /// The cgroup's limit for the part no-budget, in MiB [default: three quarters of the model]
+    #[arg(long, value_name = "MIB", value_parser = value_parser!(u32).range(1..))]
+    pub limit: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -58,6 +88,8 @@ pub(crate) enum Part {
     Peak,
     /// Tokens a second with memory for half the model
     Streaming,
+    /// Whether a pager with no budget lives in a cgroup that is smaller than the model
+    NoBudget,
     /// Bytes read a token by a mixture of experts; --model must be one, if it is given
     Experts,
 }
