@@ -1,6 +1,7 @@
 //! Every llama-cpp-2 call and every model family gives stock's results, whenever and however much is evicted.
 
 mod calls;
+mod couplings;
 mod damaged;
 mod foreign;
 mod generated;

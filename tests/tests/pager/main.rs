@@ -8,6 +8,7 @@ mod crashes;
 mod disk;
 mod eviction;
 mod exits;
+mod fake_memory;
 mod faults;
 mod folders;
 mod forks;
