@@ -4,10 +4,25 @@
 #include "llama-memory-recurrent.h"
 #include "llama-paging-context.h"
 
+#include <list>
 #include <optional>
 #include <unordered_map>
 
 namespace llama_paging {
+
+// Bytes from the pager, which have huge pages and go straight back to the system. Throws std::bad_alloc.
+class copy_buffer {
+public:
+    explicit copy_buffer(size_t bytes);
+    copy_buffer(const copy_buffer &) = delete;
+    ~copy_buffer() { hooks()->copy_free(owner); }
+
+    uint8_t * data() const { return start; }
+
+private:
+    uint8_t * start = nullptr;
+    void *    owner;
+};
 
 // The cells of one KV cache as they were. The pager keeps the blocks behind them.
 class cache_snapshot {
@@ -68,8 +83,9 @@ private:
     template <typename Visit> void for_each_row(uint32_t cell, Visit visit) const;
     size_t                         cell_bytes() const;
 
-    std::unique_ptr<saved_members>                 fields;
-    std::map<uint32_t, std::unique_ptr<uint8_t[]>> rows;  // by cell
+    std::unique_ptr<saved_members>      fields;
+    std::list<copy_buffer>              copies;
+    std::map<uint32_t, const uint8_t *> rows;  // by cell
 };
 
 }  // namespace llama_paging

@@ -77,7 +77,7 @@ private:
 
     size_t                     output_bytes;
     ggml_backend_buffer_ptr    old_output_buffer;  // set if the call has replaced it
-    std::unique_ptr<uint8_t[]> old_output_data;    // set if the call may write over it before it ends
+    std::optional<copy_buffer> old_output_data;    // set if the call may write over it before it ends
 
     uint32_t tokens_begun = 0;
     bool     is_last      = false;

@@ -124,8 +124,10 @@ struct llama_paging_hooks {
     bool (*address_space_is_limited)(void);
     // Whether this much more can be allocated under that limit, with a margin left. If not, it counts a failure.
     bool (*can_allocate)(size_t bytes);
-    // Evicts if the system could not otherwise hold this much more memory that is not paged.
-    void (*make_way)(size_t bytes);
+    // Memory for a copy that lasts until a call ends, for which the pager evicts if the system is short of room.
+    // Returns its owner and sets `data`, or returns NULL after a failure.
+    void * (*copy_alloc)(size_t bytes, uint8_t ** data);
+    void (*copy_free)(void * owner);
 
     // These give a buffer with the tensors placed in it, or NULL. NULL without a failure leaves the
     // tensors to stock, for the reason that is put in `why`.

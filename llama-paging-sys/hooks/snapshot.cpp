@@ -3,8 +3,15 @@
 #include "llama-hparams.h"
 
 #include <algorithm>
+#include <new>
 
 namespace llama_paging {
+
+copy_buffer::copy_buffer(size_t bytes) : owner(hooks()->copy_alloc(bytes, &start)) {
+    if (!owner) {
+        throw std::bad_alloc();
+    }
+}
 
 void cache_snapshot::keep_streams(std::optional<uint32_t> only) {
     if (streams.empty()) {
@@ -142,24 +149,22 @@ size_t recurrent_snapshot::bytes_to_keep() const {
 }
 
 void recurrent_snapshot::keep_rows() {
+    uint8_t * next = copies.emplace_back(bytes_to_keep()).data();
     for (uint32_t cell = memory.head; cell < memory.head + memory.n; ++cell) {
-        if (rows.count(cell)) {
+        if (!rows.emplace(cell, next).second) {
             continue;
         }
-        std::unique_ptr<uint8_t[]> copy(new uint8_t[cell_bytes()]);
-        uint8_t *                  next = copy.get();
         for_each_row(cell, [&](ggml_tensor * tensor, size_t offset, size_t size) {
             ggml_backend_tensor_get(tensor, next, offset, size);
             next += size;
         });
-        rows.emplace(cell, std::move(copy));
     }
 }
 
 void recurrent_snapshot::restore() {
     fields->restore();
     for (const auto & [cell, copy] : rows) {
-        const uint8_t * next = copy.get();
+        const uint8_t * next = copy;
         for_each_row(cell, [&](ggml_tensor * tensor, size_t offset, size_t size) {
             ggml_backend_tensor_set(tensor, next, offset, size);
             next += size;

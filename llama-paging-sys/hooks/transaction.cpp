@@ -24,14 +24,6 @@ transaction * transaction_of(const llama_context * ctx) {
     return innermost && innermost->record.ctx == ctx ? innermost : nullptr;
 }
 
-// Makes sure that the system can hold a copy of this size.
-void make_way_for(size_t bytes) {
-    if (!hooks()->can_allocate(bytes)) {
-        throw std::bad_alloc();
-    }
-    hooks()->make_way(bytes);
-}
-
 // Exceptions would otherwise leave through llama.cpp's C interface.
 int catching(const failure_watch & watch, const std::function<int()> & work) {
     try {
@@ -204,10 +196,9 @@ void transaction::keep_output_data() {
     if (!buffer || old_output_buffer || old_output_data) {
         return;
     }
-    make_way_for(output_bytes);
-    old_output_data.reset(new uint8_t[output_bytes]);
+    old_output_data.emplace(output_bytes);
     ggml_backend_sched_synchronize(record.ctx->get_sched());
-    std::memcpy(old_output_data.get(), ggml_backend_buffer_get_base(buffer), output_bytes);
+    std::memcpy(old_output_data->data(), ggml_backend_buffer_get_base(buffer), output_bytes);
 }
 
 bool transaction::before_inputs(uint32_t n_tokens, uint32_t n_batch_tokens, bool has_outputs) {
@@ -232,7 +223,6 @@ bool transaction::before_inputs(uint32_t n_tokens, uint32_t n_batch_tokens, bool
 void transaction::before_pass(bool may_fail) {
     if (!updating && recurrent && recurrent->bytes_to_keep() > 0) {
         if (may_fail || !is_last) {
-            make_way_for(recurrent->bytes_to_keep());
             recurrent->keep_rows();
         } else {
             irreversible = true;
@@ -258,7 +248,7 @@ void transaction::restore_outputs() {
     if (old_output_buffer) {
         *record.outputs.buffer = std::move(old_output_buffer);
     } else if (old_output_data) {
-        std::memcpy(ggml_backend_buffer_get_base(record.outputs.buffer->get()), old_output_data.get(), output_bytes);
+        std::memcpy(ggml_backend_buffer_get_base(record.outputs.buffer->get()), old_output_data->data(), output_bytes);
     }
 }
 

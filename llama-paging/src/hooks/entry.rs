@@ -16,7 +16,7 @@ use super::tensor::Tensor;
 use super::{Runtime, buffers, items, kv, sequence, transfer, weights};
 use crate::attention;
 use crate::error::{PagerError, Result};
-use crate::os::address_space;
+use crate::os::{Buffer, address_space};
 
 pub(crate) fn install() -> Result<()> {
     // SAFETY: the table is static, and the check gives a static string or null.
@@ -84,8 +84,17 @@ hooks! {
         attempt(|_| address_space::check(bytes as u64))
     }
 
-    fn make_way(bytes: usize) {
-        attempt(|runtime| transfer::make_way(runtime, bytes));
+    fn copy_alloc(bytes: usize, data: *mut *mut u8) -> *mut c_void {
+        answer(ptr::null_mut(), |runtime| {
+            transfer::make_way(runtime, bytes)?;
+            let mut buffer = Buffer::new(bytes)?;
+            *data = buffer.as_mut_ptr();
+            Ok(Box::into_raw(Box::new(buffer)).cast())
+        })
+    }
+
+    fn copy_free(owner: *mut c_void) {
+        drop(Box::from_raw(owner.cast::<Buffer>()));
     }
 
     fn alloc_weights(

@@ -21,14 +21,13 @@ pub(crate) struct Stored {
 impl Guard<'_> {
     /// Forgets the contents of sorted blocks, once the threads that are working on them have finished.
     pub(super) fn empty_blocks(&mut self, mut ids: Vec<UnitId>) {
-        loop {
+        while let Some(&first) = ids.first() {
+            self.wait_until(move |state| state.table.is_idle(first));
             let mut mover = self.mover();
             ids.retain(|&id| mover.table[id].residence != Residence::Empty);
             let idle: Vec<_> = ids.extract_if(.., |&mut id| mover.table.is_idle(id)).collect();
             mover.empty(&idle);
-            drop(mover);
-            let Some(&busy) = ids.first() else { return };
-            self.wait_until(move |state| state.table.is_idle(busy));
+            mover.reclaim_later();
         }
     }
 }
@@ -43,26 +42,18 @@ impl Engine {
             }
             dead.extend((used == 0 && state.table[id].residence != Residence::Empty).then_some(id));
         }
-        self.discard(state, dead);
+        dead.sort_unstable();
+        state.empty_blocks(dead);
     }
 
     /// Makes KV blocks all zeros, by giving them back.
     pub fn clear(self: &Arc<Self>, blocks: &[Units]) {
-        let state = self.lock();
+        let mut state = self.lock();
         let in_use =
             blocks.iter().flat_map(|units| state.table.select(units, |unit| unit.residence != Residence::Empty));
-        let in_use = in_use.collect();
-        self.discard(state, in_use);
-    }
-
-    fn discard(self: &Arc<Self>, mut state: Guard<'_>, mut ids: Vec<UnitId>) {
-        if !ids.is_empty() {
-            ids.sort_unstable();
-            state.empty_blocks(ids);
-            let store = state.store();
-            drop(state);
-            self.reclaim(store);
-        }
+        let mut in_use: Vec<_> = in_use.collect();
+        in_use.sort_unstable();
+        state.empty_blocks(in_use);
     }
 
     /// A copy of a block that has been through a lossy codec must not go through one either.

@@ -176,7 +176,8 @@ impl Engine {
         for id in on_flash.map(|(id, ..)| id).collect::<Vec<_>>() {
             state.table.update(&id.alone(), |unit| unit.slot = None);
         }
-        state.discard(settings);
+        drop(state);
+        settings.inspect(|settings| settings.store.reclaim());
     }
 
     /// Stops the engine's threads for good, and waits until they have ended, and all calls but `own_calls` have.
@@ -222,9 +223,7 @@ impl Engine {
             drop(mover);
             state.wait_until(move |state| !is_busy(state));
         };
-        let store = state.store();
-        drop(state);
-        drop(entry);
-        self.reclaim(store);
+        state.unlocked(|| drop(entry));
+        state.reclaim_later();
     }
 }

@@ -138,9 +138,7 @@ impl UndoLog {
             self.blocks.clear();
             let mut state = engine.lock();
             state.activity.undo_bytes -= std::mem::take(&mut self.bytes);
-            let store = state.store();
-            drop(state);
-            engine.reclaim(store);
+            state.reclaim_later();
         }
     }
 }

@@ -10,11 +10,6 @@ use super::{Engine, State};
 use crate::config::KvCodec;
 use crate::layout::UnitId;
 use crate::restore::{self, ModelFile};
-use crate::store::Store;
-
-/// How many holes a caller waits for. Each takes about a millisecond, and more are left for idle time, by when
-/// their neighbours may have gone too.
-const MAX_HOLES_AT_ONCE: usize = 16;
 
 /// The thread ends when it has nothing left to do. If it cannot start, eviction does the writing.
 #[derive(Default)]
@@ -54,6 +49,12 @@ impl State {
             || (more_blocks && self.config().is_some_and(|config| config.write_behind))
     }
 
+    /// Has the space of dropped slots given back to the file system in idle time. A hole takes milliseconds to make,
+    /// and by then their neighbours may have gone too.
+    pub(super) fn reclaim_later(&mut self) {
+        self.upkeep.requested |= self.settings.as_ref().is_some_and(|settings| settings.store.has_space_to_reclaim());
+    }
+
     /// Returns whether the caller is to start the thread.
     pub(super) fn claim_upkeep(&mut self) -> bool {
         let start = !self.upkeep.running && !self.upkeep_must_end() && self.take_upkeep_request();
@@ -84,13 +85,6 @@ impl Engine {
         let mut state = self.lock();
         state.contexts.note_activity();
         state.upkeep.requested |= state.file_to_measure().is_some();
-    }
-
-    /// Gives the space of dropped slots back to the file system: now if that is quick, and else in idle time.
-    pub(super) fn reclaim(self: &Arc<Self>, store: Option<Arc<Store>>) {
-        if store.is_some_and(|store| !store.reclaim_within(MAX_HOLES_AT_ONCE)) {
-            self.lock().upkeep.requested = true;
-        }
     }
 
     pub(super) fn upkeep(self: &Arc<Self>) {

@@ -20,9 +20,6 @@ use crate::layout::{FRAME, Format, merged};
 use crate::os::Buffer;
 use crate::sync::lock;
 
-/// More dropped blocks than this seldom lie together, unless the store is empty.
-const MAX_BLOCKS_PER_HOLE: usize = 64;
-
 pub(crate) fn checksum(bytes: &[u8]) -> u64 {
     twox_hash::XxHash3_64::oneshot(bytes)
 }
@@ -161,29 +158,18 @@ impl Store {
 
     /// Gives the space of dropped slots back to the file system.
     pub fn reclaim(&self) {
-        self.reclaim_within(usize::MAX);
-    }
-
-    /// Like [`Store::reclaim`] if that takes at most `max_holes` calls. Otherwise it does nothing, and returns `false`.
-    pub fn reclaim_within(&self, max_holes: usize) -> bool {
         // A hole also covers the unused space between dropped blocks, so nothing may be written there meanwhile.
         let mut space = lock(&self.space);
-        let mut dropped = lock(&self.dropped);
-        // Sorting a long backlog again for each call would cost more than it could save.
-        if dropped.len() > max_holes.saturating_mul(MAX_BLOCKS_PER_HOLE) && self.bytes() > 0 {
-            return false;
-        }
+        let mut dropped = std::mem::take(&mut *lock(&self.dropped));
         dropped.sort_unstable_by_key(|range| range.start);
-        let runs = dropped.chunk_by(|before, next| space.is_unused(before.end..next.start));
-        let holes: Vec<_> = runs.map(|run| run[0].start..run[run.len() - 1].end).collect();
-        if holes.len() > max_holes {
-            return false;
+        for run in dropped.chunk_by(|before, next| space.is_unused(before.end..next.start)) {
+            self.punch(run[0].start..run[run.len() - 1].end);
         }
-        let freed = std::mem::take(&mut *dropped);
-        drop(dropped);
-        holes.into_iter().for_each(|hole| self.punch(hole));
-        freed.into_iter().for_each(|range| space.give_back(range));
-        true
+        dropped.into_iter().for_each(|range| space.give_back(range));
+    }
+
+    pub fn has_space_to_reclaim(&self) -> bool {
+        !lock(&self.dropped).is_empty()
     }
 
     /// Gives back all that no slot claims, such as what a process left when it was killed.
