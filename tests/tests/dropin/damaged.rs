@@ -58,27 +58,28 @@ struct Damage {
     may_load: bool,
 }
 
+/// Copies are made one at a time, since all together would pass for a huge allocation.
+type Damages<'a> = Box<dyn Iterator<Item = Damage> + 'a>;
+
 /// Every length near either end, and some in between.
-fn cuts(state: &[u8], _: &[u8]) -> Vec<Damage> {
+fn cuts<'a>(state: &'a [u8], _: &'a [u8]) -> Damages<'a> {
     let len = state.len();
-    let lengths = (0..100).chain((100..len - 12).step_by(len / 40)).chain(len - 12..len);
-    lengths
-        .map(|at| Damage { what: format!("cut to {at} of {len}"), bytes: state[..at].to_vec(), may_load: false })
-        .collect()
+    let cut = move |at| Damage { what: format!("cut to {at} of {len}"), bytes: state[..at].to_vec(), may_load: false };
+    Box::new((0..100).chain((100..len - 12).step_by(len / 40)).chain(len - 12..len).map(cut))
 }
 
 /// Wild values in every field. `other` is a state of as many other tokens, so what the two share is not tensor data.
-fn wild_fields(state: &[u8], other: &[u8]) -> Vec<Damage> {
+fn wild_fields<'a>(state: &'a [u8], other: &'a [u8]) -> Damages<'a> {
     assert_eq!(state.len(), other.len());
     // The fields after the architecture's name, whose length varies, are aligned with the end of the state.
-    let shared = |at: usize| state[at..at + 4] == other[at..at + 4];
-    let offsets = (0..state.len() - 4).filter(|&at| shared(at) && (at < 24 || at % 4 == state.len() % 4));
+    let is_field = |&at: &usize| state[at..at + 4] == other[at..at + 4] && (at < 24 || at % 4 == state.len() % 4);
     let damage = |at: usize, value: u32| {
         let mut bytes = state.to_vec();
         bytes[at..at + 4].copy_from_slice(&value.to_le_bytes());
         Damage { what: format!("{value:#x} at {at}"), bytes, may_load: true }
     };
-    offsets.flat_map(|at| [1 << 28, u32::MAX, 0, 2].map(|value| damage(at, value))).collect()
+    let offsets = (0..state.len() - 4).filter(is_field);
+    Box::new(offsets.flat_map(move |at| [1 << 28, u32::MAX, 0, 2].map(|value| damage(at, value))))
 }
 
 /// Fails at the first huge allocation, before a larger one can trouble the machine.
@@ -88,7 +89,7 @@ fn memory_check() -> impl Fn(&str) {
     move |what| assert!(status_bytes("VmHWM") < before + 150 * MIB, "{what}: the load took a huge allocation")
 }
 
-fn check(damages: fn(&[u8], &[u8]) -> Vec<Damage>) {
+fn check(damages: for<'a> fn(&'a [u8], &'a [u8]) -> Damages<'a>) {
     in_own_process(|folder| {
         let (path, check_memory) = (folder.join("state"), memory_check());
         for (index, (family, layout)) in CASES.into_iter().enumerate() {
@@ -113,7 +114,7 @@ fn check(damages: fn(&[u8], &[u8]) -> Vec<Damage>) {
                 let [state, other] = [3, 5].map(|seed| (talk(&mut context, seed, 3), form.save(&context, &path)).1);
                 let logits = talk(&mut context, 1, 5);
                 let (before, mut refused) = (state_bytes(&context), 0);
-                for (index, Damage { what, bytes, may_load }) in damages(&state, &other).into_iter().enumerate() {
+                for (index, Damage { what, bytes, may_load }) in damages(&state, &other).enumerate() {
                     let what = format!("{family:?}, {layout:?}, {form:?}, {what}");
                     println!("{what}");
                     if index % 64 == 0 {
@@ -165,7 +166,7 @@ fn a_whole_state_in_memory_is_checked_too() {
             };
             let ([state, other], mut context) = ([3, 5].map(|seed| start(seed, 3).state()), start(1, 5));
             let before = context.state();
-            for Damage { what, bytes, may_load } in [cuts, wild_fields].iter().flat_map(|of| of(&state, &other)) {
+            for Damage { what, bytes, may_load } in cuts(&state, &other).chain(wild_fields(&state, &other)) {
                 let what = format!("{family:?}, {what}");
                 println!("{what}");
                 if context.set_state(&bytes) {

@@ -126,7 +126,10 @@ fn under_a_smaller_budget_small_batches_go_on_after_a_large_one_is_refused() {
             let mut context = context(&model, context_params(1024));
             let budget = pager.map(set_smallest_budget);
             let turns = (0..3).map(|turn| {
-                let logits = decode(&mut context, &tokens(turn, 1));
+                let logits = match pager {
+                    Some(pager) => try_decode(pager, &mut context, &tokens(turn, 1)).expect("one token fits"),
+                    None => decode(&mut context, &tokens(turn, 1)),
+                };
                 if let Some(pager) = pager {
                     let refusal = try_decode(pager, &mut context, &tokens(9, 500)).err();
                     assert!(matches!(refusal, Some(PagerError::BudgetTooSmall { .. })), "{family:?}: {refusal:?}");
