@@ -124,10 +124,13 @@ fn under_a_smaller_budget_small_batches_go_on_after_a_large_one_is_refused() {
         let talk = |pager: Option<&Pager>| {
             let model = load(wide(family));
             let mut context = context(&model, context_params(1024));
+            // The pager knows the smallest batch only from those that have run.
+            decode(&mut context, &tokens(8, 1));
             let budget = pager.map(set_smallest_budget);
             let turns = (0..3).map(|turn| {
                 let logits = match pager {
-                    Some(pager) => try_decode(pager, &mut context, &tokens(turn, 1)).expect("one token fits"),
+                    Some(pager) => try_decode(pager, &mut context, &tokens(turn, 1))
+                        .unwrap_or_else(|error| panic!("{family:?}, turn {turn}: {error}")),
                     None => decode(&mut context, &tokens(turn, 1)),
                 };
                 if let Some(pager) = pager {
