@@ -27,16 +27,15 @@ fn clearing_many_evicted_sequences_punches_few_holes() {
     assert!(disk.holes() - holes <= SEQUENCES / 4, "{} holes for {} blocks", disk.holes() - holes, SEQUENCES * 8);
 }
 
-#[test]
-fn a_roomy_budget_does_not_copy_recurrent_state_for_each_token() {
-    const SEQUENCES: i32 = 32;
+/// Generates a token in each sequence at a time, and checks that no copy of their state is made for it.
+fn generate_under_a_roomy_budget(sequences: i32) {
     in_own_process(|folder| {
         let pager = Pager::new(PagerConfig::new(folder)).unwrap();
         let model = load(Spec::tiny(Family::Mamba2).with_shape(Shape { layers: 16, ..Shape::TINY }));
-        let mut context = context(&model, context_params(256).with_n_seq_max(SEQUENCES as u32).with_n_batch(64));
+        let mut context = context(&model, context_params(256).with_n_seq_max(sequences as u32).with_n_batch(64));
         let step = |context: &mut llama_paging::context::LlamaContext| {
             let token = tokens(1, 1);
-            let mut batch = batch(context, &(0..SEQUENCES).map(|sequence| (sequence, &token[..])).collect::<Vec<_>>());
+            let mut batch = batch(context, &(0..sequences).map(|sequence| (sequence, &token[..])).collect::<Vec<_>>());
             context.decode(&mut batch).unwrap();
         };
         pager.wait_until_restored().unwrap();
@@ -50,4 +49,15 @@ fn a_roomy_budget_does_not_copy_recurrent_state_for_each_token() {
         let grown = status_bytes("VmHWM").saturating_sub(before);
         assert!(grown < state / 4, "the peak grew by {grown} bytes, for a state of {state}");
     });
+}
+
+#[test]
+fn a_roomy_budget_does_not_copy_recurrent_state_for_each_token() {
+    generate_under_a_roomy_budget(8);
+}
+
+/// Such a batch has as many tokens as a short prompt, but a copy would still be paid for each token.
+#[test]
+fn a_roomy_budget_does_not_copy_the_recurrent_state_of_many_sequences() {
+    generate_under_a_roomy_budget(32);
 }
