@@ -76,7 +76,12 @@ bool tensor_copy(const ggml_tensor * src, ggml_tensor * dst) {
 }
 
 bool graph_allocated(const ggml_cgraph * graph) {
-    return !hooks() || hooks()->graph_allocated(graph->nodes, size_t(graph->n_nodes), graph->leafs, size_t(graph->n_leafs));
+    transaction * call = transaction::current();
+    if (!call || hooks()->graph_allocated(graph->nodes, size_t(graph->n_nodes), graph->leafs, size_t(graph->n_leafs))) {
+        return true;
+    }
+    call->note_refusal();
+    return false;
 }
 
 pass::~pass() {

@@ -21,7 +21,7 @@ void before_slot(const llama_kv_cache * cache, const llama_kv_cache::slot_info &
 void before_outputs(ggml_backend_buffer_ptr & buffer, size_t bytes, bool overwrites);
 
 // A micro-batch has its graph, and is about to set its inputs. Returns false if it may not run.
-bool before_inputs(const llama_context * ctx, uint32_t n_tokens, uint32_t n_batch_tokens, bool has_outputs);
+bool before_inputs(const llama_context * ctx, const llama_ubatch & ubatch, uint32_t n_batch_tokens, bool has_outputs);
 
 // Whether a micro-batch that ended with `status` will be rolled back, so that llama.cpp need not clean up.
 bool rolls_back(const llama_context * ctx, ggml_status status);
@@ -54,12 +54,15 @@ public:
     bool apply_updates();
     void before_slot(const llama_kv_cache * cache, const llama_kv_cache::slot_info & slot);
     void before_outputs(ggml_backend_buffer_ptr & buffer, size_t bytes, bool overwrites);
-    bool before_inputs(uint32_t n_tokens, uint32_t n_batch_tokens, bool has_outputs);
+    bool before_inputs(const llama_ubatch & ubatch, uint32_t n_batch_tokens, bool has_outputs);
     // A graph is about to run. `may_fail` is false if the pager holds all the memory that it needs.
     void before_pass(bool may_fail);
 
+    // The pager would not give a graph its compute buffers.
+    void note_refusal() { refused = true; }
+
     void commit();
-    void roll_back();
+    void roll_back(int result);
 
     context_record & record;
 
@@ -84,6 +87,7 @@ private:
     bool     updating     = false;
     bool     updated      = false;
     bool     computed     = false;
+    bool     refused      = false;
     // Something has been written, or may have been, of which there is no copy.
     bool irreversible = false;
 };

@@ -54,10 +54,8 @@ int compute(llama_context * ctx, const std::function<int()> & call) {
     const int result = catching(watch, [&] {
         transaction changes(*record);
         const int   result = catching(watch, call);
-        // A failed allocation can leave the scheduler without its buffers. A refused graph leaves it whole.
-        *record->outputs.needs_reserve |= result == NO_MEMORY;
         if (watch.failed() || result == NO_MEMORY || result == FAILED) {
-            changes.roll_back();
+            changes.roll_back(result);
         } else {
             changes.commit();
         }
@@ -88,9 +86,9 @@ void before_outputs(ggml_backend_buffer_ptr & buffer, size_t bytes, bool overwri
     }
 }
 
-bool before_inputs(const llama_context * ctx, uint32_t n_tokens, uint32_t n_batch_tokens, bool has_outputs) {
+bool before_inputs(const llama_context * ctx, const llama_ubatch & ubatch, uint32_t n_batch_tokens, bool has_outputs) {
     transaction * call = transaction_of(ctx);
-    return !call || call->before_inputs(n_tokens, n_batch_tokens, has_outputs);
+    return !call || call->before_inputs(ubatch, n_batch_tokens, has_outputs);
 }
 
 bool rolls_back(const llama_context * ctx, ggml_status status) {
@@ -201,8 +199,8 @@ void transaction::keep_output_data() {
     std::memcpy(old_output_data->data(), ggml_backend_buffer_get_base(buffer), output_bytes);
 }
 
-bool transaction::before_inputs(uint32_t n_tokens, uint32_t n_batch_tokens, bool has_outputs) {
-    tokens_begun += n_tokens;
+bool transaction::before_inputs(const llama_ubatch & ubatch, uint32_t n_batch_tokens, bool has_outputs) {
+    tokens_begun += ubatch.n_tokens;
     is_last = tokens_begun >= n_batch_tokens;
     // The last micro-batch writes its outputs only once nothing can fail.
     if (has_outputs && !is_last) {
@@ -215,7 +213,8 @@ bool transaction::before_inputs(uint32_t n_tokens, uint32_t n_batch_tokens, bool
         }
     }
     const llama_paging_overwrites overwrites = {
-        overwritten.data(), overwritten.size(), recurrent ? recurrent->bytes_to_keep() : 0, is_last,
+        overwritten.data(), overwritten.size(), recurrent ? recurrent->bytes_to_keep() : 0,
+        ubatch.n_tokens / std::max(ubatch.n_seqs_unq, 1u), is_last,
     };
     return hooks()->ubatch_begin(&overwrites);
 }
@@ -266,7 +265,9 @@ bool transaction::restore_memory() {
     return whole && (tokens_begun == 0 || is_known_kind(record.ctx->get_memory()));
 }
 
-void transaction::roll_back() {
+void transaction::roll_back(int result) {
+    // A failed allocation can leave the scheduler without its buffers.
+    *record.outputs.needs_reserve |= result == NO_MEMORY && !refused;
     // Earlier micro-batches may still be copying their outputs.
     if (computed) {
         ggml_backend_sched_synchronize(record.ctx->get_sched());

@@ -1,6 +1,7 @@
 //! Paging hooks, patched into the llama.cpp that `llama-cpp-sys-2` builds.
 //!
-//! This crate is the raw border: use `llama-paging` instead. `hooks/llama-paging.h` describes each
+//! This crate is the raw border, and changes with `llama-paging`: use that instead.
+//! `hooks/llama-paging.h` describes each
 //! hook. The `ggml_backend_*` structs are the insides of types that `llama-cpp-sys-2` keeps opaque.
 
 // Puts stock's archives on the link line, after the patched files.

@@ -70,7 +70,7 @@ impl Pager {
     pub fn new(config: PagerConfig) -> Result<Self> {
         hooks::install()?;
         let runtime = Runtime::get();
-        runtime.check_usable()?;
+        runtime.check_ready()?;
         if runtime.engine.settings().is_some() {
             return Err(PagerError::AlreadyExists);
         }
@@ -84,9 +84,9 @@ impl Pager {
         Ok(Self(Arc::new(Attachment { runtime, folder })))
     }
 
-    /// Fails in a forked child, and while the process exits.
+    /// Fails in a forked child, while the process exits, and when it has no address space left.
     pub(crate) fn engine(&self) -> Result<&Arc<Engine>> {
-        self.0.runtime.check_usable().map(|()| &self.0.runtime.engine)
+        self.0.runtime.check_ready().map(|()| &self.0.runtime.engine)
     }
 
     /// Reads from the runtime, unless it is a parent process's.
@@ -120,7 +120,8 @@ impl Pager {
     ///
     /// # Errors
     ///
-    /// Only in a forked child, during an exit, or for a bug in this crate. A full disk is in [`EvictReport::shortfall`], since the rest
+    /// Only in a forked child, during an exit, with no address space left, or for a bug in this crate.
+    /// A full disk is in [`EvictReport::shortfall`], since the rest
     /// of the memory is given back all the same.
     pub fn evict_to(&self, bytes: u64) -> Result<EvictReport> {
         let mut report = self.engine()?.evict_to(bytes)?;

@@ -83,7 +83,7 @@ impl<'pager> Conversations<'pager> {
         tokens: &[LlamaToken],
         metadata: &[u8],
     ) -> Result<SaveReport> {
-        self.runtime.check_usable()?;
+        self.runtime.check_ready()?;
         self.folder.path_of(name)?;
         let sequence = Sequence::of(self.runtime, context, sequence)?;
         let streams = sequence.streams()?;
@@ -126,7 +126,7 @@ impl<'pager> Conversations<'pager> {
     /// settings, or it does not fit. The sequence is left as it was, and [`Conversations::history`]
     /// may still work.
     pub fn resume(&self, context: &mut LlamaContext<'_>, sequence: i32, name: &str) -> Result<Conversation> {
-        self.runtime.check_usable()?;
+        self.runtime.check_ready()?;
         let mut index = self.folder.lock();
         let (conversation, cache) = (self.history(name)?, self.folder.cache(name)?);
         let mut sequence = Sequence::of(self.runtime, context, sequence)?;
@@ -159,7 +159,7 @@ impl<'pager> Conversations<'pager> {
     ///
     /// If there is no such conversation, or that part of it is damaged.
     pub fn history(&self, name: &str) -> Result<Conversation> {
-        self.runtime.check_usable()?;
+        self.runtime.check_ready()?;
         let History { tokens, metadata } = self.folder.history(name)?;
         Ok(Conversation { tokens: tokens.into_iter().map(LlamaToken).collect(), metadata })
     }
@@ -170,7 +170,7 @@ impl<'pager> Conversations<'pager> {
     ///
     /// If the folder cannot be read.
     pub fn list(&self) -> Result<Vec<String>> {
-        self.runtime.check_usable()?;
+        self.runtime.check_ready()?;
         self.folder.list()
     }
 
@@ -180,7 +180,7 @@ impl<'pager> Conversations<'pager> {
     ///
     /// If there is no such conversation, or the folder cannot be written.
     pub fn delete(&self, name: &str) -> Result<()> {
-        self.runtime.check_usable()?;
+        self.runtime.check_ready()?;
         self.folder.delete(&mut self.folder.lock(), name)
     }
 }

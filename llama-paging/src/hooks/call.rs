@@ -24,6 +24,7 @@ pub(super) struct Overwrites {
     /// The addresses of the caches in which it takes cells that were in use.
     pub caches: Vec<usize>,
     pub recurrent_bytes: u64,
+    pub tokens_per_sequence: usize,
     /// Nothing in the call can fail after it.
     pub is_last: bool,
 }
@@ -58,8 +59,7 @@ pub(super) fn depth() -> usize {
 pub(super) fn begin(runtime: &Runtime, context: usize, threads: Option<usize>) -> Result<()> {
     let context = runtime.registry().context(context).cloned();
     let context = context.ok_or_else(|| PagerError::Internal("a call on an unknown context".into()))?;
-    runtime.check_usable()?;
-    address_space::check(0)?;
+    runtime.check_ready()?;
     let (outer, is_first_compute) = (CURRENT.get(), threads.is_some() && !context.has_computed());
     let residency = runtime.engine.begin_call(context.id()?, threads, !outer.is_null())?;
     // Now that the call is counted, `exit` either waits for it or has been seen.

@@ -28,10 +28,13 @@ pub(super) struct Context {
     scratch: Mutex<ComputeBuffers>,
 }
 
+/// A compute buffer, and its full size.
+type SizedScratch = (Arc<dyn Scratch>, u64);
+
 #[derive(Default)]
 struct ComputeBuffers {
-    /// By address, each with its size. `None` if it cannot be paged.
-    known: BTreeMap<usize, Option<(Arc<dyn Scratch>, u64)>>,
+    /// By address. `None` for one that cannot be paged.
+    known: BTreeMap<usize, Option<SizedScratch>>,
     /// What the graph that was allocated last uses of them.
     uses: Vec<ScratchUse>,
 }
@@ -134,7 +137,7 @@ impl Context {
     }
 }
 
-fn find_scratch(runtime: &Runtime, buffer: ggml_backend_buffer_t) -> Option<(Arc<dyn Scratch>, u64)> {
+fn find_scratch(runtime: &Runtime, buffer: ggml_backend_buffer_t) -> Option<SizedScratch> {
     // SAFETY: a graph's buffers are alive while it is allocated.
     let &sys::ggml_backend_buffer { buft, size, .. } = unsafe { &*buffer.cast() };
     let provider = memory::provider_of(buft);

@@ -201,12 +201,13 @@ hooks! {
     }
 
     fn ubatch_begin(described: *const sys::llama_paging_overwrites) -> bool {
-        let sys::llama_paging_overwrites { caches, n_caches, recurrent_bytes, is_last } = *described;
+        let sys::llama_paging_overwrites { caches, n_caches, recurrent_bytes, tokens_per_sequence, is_last } = *described;
         attempt(|_| {
             call::with_current(|call| {
                 let Some(call) = call else { return Ok(()) };
                 let caches = items(caches, n_caches).iter().map(|cache| cache.addr()).collect();
-                call.overwrites.replace(Overwrites { caches, recurrent_bytes: recurrent_bytes as u64, is_last });
+                let recurrent_bytes = recurrent_bytes as u64;
+                call.overwrites.replace(Overwrites { caches, recurrent_bytes, tokens_per_sequence, is_last });
                 call.admit_scratch()
             })
         })

@@ -14,7 +14,7 @@ use super::buffers::PagedBuffer;
 use super::call;
 use super::context::Context;
 use crate::error::{PagerError, Result};
-use crate::os::{self, Process};
+use crate::os::{self, Process, address_space};
 use crate::residency::Engine;
 use crate::stats::Unpaged;
 
@@ -115,6 +115,11 @@ impl Runtime {
             () if self.exiting.load(Acquire) && !IS_EXITING_THREAD.get() => Err(PagerError::Exiting),
             () => Ok(()),
         }
+    }
+
+    /// Like [`Runtime::check_usable`], and also fails if a small allocation could abort the process.
+    pub fn check_ready(&self) -> Result<()> {
+        self.check_usable().and_then(|()| address_space::check(0))
     }
 
     /// Has `exit` stop the engine before it destroys the statics that ggml and drivers have made so far. They make

@@ -207,7 +207,8 @@ impl Pass {
     }
 
     fn end_of_held_piece(&self, state: &State, limit: usize) -> usize {
-        let mut pinned = state.passes.get(self.id).pinned().filter(|_| state.evictions.is_running());
+        let by_layer = self.kind == PassKind::LongBatch || state.evictions.is_running();
+        let mut pinned = state.passes.get(self.id).pinned().filter(|_| by_layer);
         let Some(first) = pinned.next() else { return limit };
         let next_layer =
             pinned.find(|need| need.step > first.step && need.layer(&state.table) != first.layer(&state.table));

@@ -279,7 +279,8 @@ impl Cache {
         while next < LAYERS {
             let gate = pass.acquire(next, LAYERS).inspect_err(|error| assert!(!held, "a held pass failed: {error}"))?;
             let Gate::Open(Piece { end, stop, .. }) = gate else { unreachable!() };
-            for block in next..end {
+            let piece = next..end;
+            for block in piece {
                 thread::yield_now();
                 check();
                 assert_eq!(self.memory.stamp(block), self.stamps[block], "block {block}");

@@ -20,7 +20,7 @@ pub(crate) use weights::fill_weights;
 use crate::error::Result;
 use crate::layout::{self, Extent, Format, Part};
 use crate::memory::Memory;
-use crate::os::{ALIGNMENT, Buffer};
+use crate::os::{ALIGNMENT, Buffer, address_space};
 use crate::store::Slot;
 
 pub(crate) type Origin = layout::Origin<Arc<Slot>>;
@@ -35,6 +35,7 @@ pub(crate) struct Job {
 impl Job {
     /// Calls `on_read` with the bytes read, once flash has done its part. Returns the checksums of weights.
     pub fn run(&self, workspace: &mut Workspace, on_read: &mut dyn FnMut(u64)) -> Result<Vec<u64>> {
+        address_space::check(0)?;
         match self.origins[0] {
             Origin::ModelFile(_) => weights::restore(self, workspace, on_read),
             _ => blocks::restore(self, workspace, on_read).map(|()| Vec::new()),

@@ -7,7 +7,7 @@ use crate::codec::{self, Format};
 use crate::error::{PagerError, Result};
 use crate::layout::{Blob, Part};
 use crate::memory::Memory;
-use crate::os::Buffer;
+use crate::os::{Buffer, address_space};
 use crate::store::{Block, Slot, Store};
 
 /// How to get a unit's copy.
@@ -38,6 +38,8 @@ enum Image<'a> {
 impl SaveJob {
     pub fn run(&self) -> Result<Vec<Origin>> {
         let parts = &self.region.parts[self.first..];
+        // Encoders allocate about a block's worth, and abort if they cannot.
+        address_space::check(parts[0].bytes())?;
         let copies = parts.iter().zip(&self.recipes).map(|(part, recipe)| match recipe {
             Recipe::Reuse(Origin::Blob(blob)) => Ok(Image::Made(blob.clone())),
             Recipe::Reuse(Origin::Slot(slot)) => Ok(made(slot.address.format, slot.read()?)),
