@@ -130,6 +130,7 @@ llama_context * new_context(const llama_model & model, const llama_context_param
     if (!hooks()->can_allocate(0)) {
         throw std::bad_alloc();
     }
+    hooks()->make_way(0);
     auto record = std::make_unique<context_record>();
     struct construction {
         explicit construction(context_record * record) { under_construction = record; }

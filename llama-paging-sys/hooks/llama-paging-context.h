@@ -55,6 +55,8 @@ struct context_outputs {
     ggml_backend_buffer_ptr *      buffer        = nullptr;
     bool *                         needs_reserve = nullptr;
     std::unique_ptr<saved_members> fields;
+
+    const std::map<llama_seq_id, llama_sampler *> * samplers = nullptr;
 };
 
 struct context_record {

@@ -11,6 +11,9 @@ struct llama_model_loader;
 
 namespace llama_paging {
 
+// Has the pager make way for the tables that a model's vocabulary is about to be parsed into.
+void before_vocabulary(const llama_model_loader & loader);
+
 // The loading of one model's tensors. The loader never hears of the tensors that the pager takes.
 class model_load {
 public:

@@ -21,6 +21,23 @@ size_t save_state(llama_context * ctx, llama_seq_id seq, const std::function<siz
 size_t save_state(llama_context * ctx, llama_seq_id seq, const char * path, const std::function<size_t(const char *)> & transfer);
 size_t load_state(llama_context * ctx, llama_seq_id seq, const std::function<size_t()> & transfer);
 
+// Calls a function on leaving its scope, if the pager has failed within it.
+class on_failure {
+public:
+    explicit on_failure(std::function<void()> clean_up) : clean_up(std::move(clean_up)) {}
+    on_failure(const on_failure &) = delete;
+
+    ~on_failure() {
+        if (watch.failed()) {
+            clean_up();
+        }
+    }
+
+private:
+    std::function<void()> clean_up;
+    failure_watch         watch;
+};
+
 // The rest is called from within a load, and throws if the state is damaged.
 
 // The file stays open until the deferred writes have read from it.

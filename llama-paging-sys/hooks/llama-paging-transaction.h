@@ -1,6 +1,7 @@
 // Makes a decode or an encode all or nothing, and what the patches call along the way.
 #pragma once
 
+#include "llama-cpp.h"
 #include "llama-paging-snapshot.h"
 
 #include <functional>
@@ -68,6 +69,7 @@ public:
 
 private:
     void start_snapshots();
+    void keep_sampler(llama_sampler * sampler);
     void keep_output_data();
     void restore_outputs();
     bool restore_memory();
@@ -77,6 +79,9 @@ private:
 
     std::vector<cache_snapshot>       caches;  // in the order of the record's
     std::optional<recurrent_snapshot> recurrent;
+
+    // Samplers that run in the graph, each with a copy from before it drew its random numbers.
+    std::vector<std::pair<llama_sampler *, llama_sampler_ptr>> samplers;
 
     size_t                     output_bytes;
     ggml_backend_buffer_ptr    old_output_buffer;  // set if the call has replaced it

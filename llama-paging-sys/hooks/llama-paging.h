@@ -84,6 +84,7 @@ struct llama_paging_overwrites {
     size_t               recurrent_bytes;
     size_t               tokens_per_sequence;
     bool                 is_last; // nothing in the call can fail after this micro-batch
+    bool                 has_callback; // the app is called between nodes
 };
 
 // The steps of a pass that may run now.
@@ -125,6 +126,8 @@ struct llama_paging_hooks {
     bool (*address_space_is_limited)(void);
     // Whether this much more can be allocated under that limit, with a margin left. If not, it counts a failure.
     bool (*can_allocate)(size_t bytes);
+    // Evicts until the system has room for this much more that is not paged.
+    void (*make_way)(size_t bytes);
     // Memory for a copy that lasts until a call ends, for which the pager evicts if the system is short of room.
     // Returns its owner and sets `data`, or returns NULL after a failure.
     void * (*copy_alloc)(size_t bytes, uint8_t ** data);

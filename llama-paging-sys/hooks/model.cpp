@@ -8,6 +8,16 @@
 
 namespace llama_paging {
 
+void before_vocabulary(const llama_model_loader & loader) {
+    // A token's text is held several times over, in lists and maps, and so is a merge's.
+    constexpr size_t BYTES_PER_TOKEN = 400;
+
+    const int64_t tokens = gguf_find_key(loader.metadata, "tokenizer.ggml.tokens");
+    if (hooks() && hooks()->enabled() && tokens >= 0 && gguf_get_kv_type(loader.metadata, tokens) == GGUF_TYPE_ARRAY) {
+        hooks()->make_way(gguf_get_arr_n(loader.metadata, tokens) * BYTES_PER_TOKEN);
+    }
+}
+
 model_load::model_load(const llama_model * model, llama_model_loader & loader, bool mlock) : model(model), loader(loader) {
     if (loader.no_alloc || !hooks() || !hooks()->enabled()) {
         return;

@@ -35,10 +35,11 @@ ggml_backend_buffer_t buffer_of(const ggml_tensor * tensor) {
     return tensor->view_src ? tensor->view_src->buffer : tensor->buffer;
 }
 
+// A cell may belong to no sequence: llama.cpp saves none from n_seq_max on, though it lets cells be copied to them.
 bool makes_sense(const llama_kv_cells & cells) {
     uint32_t used = 0;
     for (uint32_t i = 0; i < cells.used_max_p1(); ++i) {
-        if (!cells.is_empty(i) && (cells.pos_get(i) < 0 || cells.seq_count(i) == 0)) {
+        if (!cells.is_empty(i) && cells.pos_get(i) < 0) {
             return false;
         }
         used += !cells.is_empty(i);
@@ -46,9 +47,10 @@ bool makes_sense(const llama_kv_cells & cells) {
     return used == cells.get_used();
 }
 
+// A shift can leave a cell that is in use at a negative position.
 bool makes_sense(const llama_memory_recurrent & memory, llama_seq_id seq) {
     return std::all_of(memory.cells.begin(), memory.cells.end(), [&](const auto & cell) {
-        return (seq >= 0 && !cell.has_seq_id(seq)) || cell.is_empty() == (cell.pos < 0);
+        return (seq >= 0 && !cell.has_seq_id(seq)) || !cell.is_empty() || cell.pos < 0;
     });
 }
 

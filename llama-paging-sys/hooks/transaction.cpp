@@ -109,6 +109,9 @@ transaction * transaction::current() {
 
 transaction::transaction(context_record & record) : record(record), outer(innermost), output_bytes(record.output_bytes) {
     record.outputs.fields->save();
+    for (const auto & [seq, sampler] : *record.outputs.samplers) {
+        keep_sampler(sampler);
+    }
     start_snapshots();
     innermost = this;
 }
@@ -124,6 +127,16 @@ void transaction::start_snapshots() {
     }
     if (llama_memory_recurrent * memory = recurrent_part(record.ctx->get_memory())) {
         recurrent.emplace(*memory);
+    }
+}
+
+void transaction::keep_sampler(llama_sampler * sampler) {
+    if (llama_sampler_chain_get(sampler, -1)) {
+        for (int i = 0; i < llama_sampler_chain_n(sampler); ++i) {
+            keep_sampler(llama_sampler_chain_get(sampler, i));
+        }
+    } else if (sampler->iface->backend_set_input && sampler->iface->copy_state && sampler->iface->clone) {
+        samplers.emplace_back(sampler, llama_sampler_clone(sampler));
     }
 }
 
@@ -214,7 +227,7 @@ bool transaction::before_inputs(const llama_ubatch & ubatch, uint32_t n_batch_to
     }
     const llama_paging_overwrites overwrites = {
         overwritten.data(), overwritten.size(), recurrent ? recurrent->bytes_to_keep() : 0,
-        ubatch.n_tokens / std::max(ubatch.n_seqs_unq, 1u), is_last,
+        ubatch.n_tokens / std::max(ubatch.n_seqs_unq, 1u), is_last, record.ctx->get_cparams().cb_eval != nullptr,
     };
     return hooks()->ubatch_begin(&overwrites);
 }
@@ -243,6 +256,9 @@ void transaction::commit() {
 
 void transaction::restore_outputs() {
     record.outputs.fields->restore();
+    for (const auto & [sampler, copy] : samplers) {
+        llama_sampler_copy(copy.get(), sampler);
+    }
     record.output_bytes = output_bytes;
     if (old_output_buffer) {
         *record.outputs.buffer = std::move(old_output_buffer);

@@ -23,7 +23,7 @@ const IDLE: Duration = Duration::from_millis(200);
 /// it is alive. Clones are the same pager, and any thread may use one at any time. Once the last
 /// clone is dropped nothing more is evicted, and what was is still restored when it is needed.
 ///
-/// The process may exit at any moment. In a forked child, what was made before the fork can only be dropped: its calls
+/// Any thread may call `exit` at any moment, though not a signal handler. In a forked child, what was made before the fork can only be dropped: its calls
 /// fail with [`PagerError::Forked`], or report nothing. The child may make a pager of its own.
 ///
 /// ```no_run
@@ -190,7 +190,8 @@ impl Pager {
     }
 
     /// The pager's latest failure inside one of this thread's `llama-cpp-2` calls, whose own error
-    /// says only that it failed. The call can be tried again: it has left the context as if it had never been made.
+    /// says only that it failed. The call can be tried again: it has left the context as if it had never been made,
+    /// unless the next one fails with [`PagerError::CacheUnusable`].
     #[must_use]
     pub fn take_error(&self) -> Option<PagerError> {
         hooks::take_error()

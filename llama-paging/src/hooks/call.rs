@@ -27,6 +27,8 @@ pub(super) struct Overwrites {
     pub tokens_per_sequence: usize,
     /// Nothing in the call can fail after it.
     pub is_last: bool,
+    /// The app is called between nodes, and may then wait for the pager.
+    pub has_callback: bool,
 }
 
 pub(super) struct Call {

@@ -105,9 +105,19 @@ impl Context {
     }
 
     /// Notes where the tensors of a graph that has just been allocated lie in compute buffers.
-    pub fn plan_scratch(&self, runtime: &Runtime, tensors: impl Iterator<Item = Tensor>) {
+    pub fn plan_scratch(
+        &self,
+        runtime: &Runtime,
+        nodes: impl Iterator<Item = Tensor> + Clone,
+        leafs: impl Iterator<Item = Tensor>,
+    ) {
+        // A graph has branches that it does not compute. The host's memory behind them is never charged for.
+        let computed = nodes.clone().filter(|node| node.has_flag(ggml::GGML_TENSOR_FLAG_COMPUTE));
+        let touched = computed.flat_map(|node| node.sources().chain([node])).map(Tensor::root);
+        let on_devices = nodes.chain(leafs).filter(|tensor| tensor.view_src.is_null() && !tensor.is_on_host());
+
         let mut places: BTreeMap<ggml_backend_buffer_t, Vec<Range<usize>>> = BTreeMap::new();
-        for tensor in tensors.filter(|tensor| tensor.view_src.is_null() && tensor.is_in_compute_buffer()) {
+        for tensor in touched.chain(on_devices).filter(|tensor| tensor.is_in_compute_buffer()) {
             places.entry(tensor.buffer).or_default().push(tensor.data.addr()..tensor.data.addr() + tensor.bytes());
         }
         let ComputeBuffers { known, uses } = &mut *lock(&self.scratch);

@@ -84,6 +84,10 @@ hooks! {
         attempt(|_| address_space::check(bytes as u64))
     }
 
+    fn make_way(bytes: usize) {
+        attempt(|runtime| runtime.engine.make_way(bytes as u64));
+    }
+
     fn copy_alloc(bytes: usize, data: *mut *mut u8) -> *mut c_void {
         answer(ptr::null_mut(), |runtime| {
             transfer::make_way(runtime, bytes)?;
@@ -120,7 +124,7 @@ hooks! {
     }
 
     fn model_loaded() {
-        notify(|runtime| runtime.engine.model_loaded());
+        attempt(|runtime| runtime.engine.model_loaded());
     }
 
     fn unpaged(owner: *const c_void, buffer_type: ggml_backend_buffer_type_t, bytes: usize, why: sys::llama_paging_unpaged) {
@@ -190,24 +194,24 @@ hooks! {
     }
 
     fn graph_allocated(nodes: *const *mut ggml_tensor, node_count: usize, leafs: *const *mut ggml_tensor, leaf_count: usize) -> bool {
-        let tensors = items(nodes, node_count).iter().chain(items(leafs, leaf_count)).map(|&tensor| Tensor::new(tensor));
+        let [nodes, leafs] = [items(nodes, node_count), items(leafs, leaf_count)].map(|list| list.iter().map(|&tensor| Tensor::new(tensor)));
         attempt(|runtime| {
             call::with_current(|call| {
                 let Some(call) = call else { return Ok(()) };
-                call.context.plan_scratch(runtime, tensors);
+                call.context.plan_scratch(runtime, nodes, leafs);
                 call.admit_scratch()
             })
         })
     }
 
     fn ubatch_begin(described: *const sys::llama_paging_overwrites) -> bool {
-        let sys::llama_paging_overwrites { caches, n_caches, recurrent_bytes, tokens_per_sequence, is_last } = *described;
+        let sys::llama_paging_overwrites { caches, n_caches, recurrent_bytes, tokens_per_sequence, is_last, has_callback } = *described;
         attempt(|_| {
             call::with_current(|call| {
                 let Some(call) = call else { return Ok(()) };
                 let caches = items(caches, n_caches).iter().map(|cache| cache.addr()).collect();
                 let recurrent_bytes = recurrent_bytes as u64;
-                call.overwrites.replace(Overwrites { caches, recurrent_bytes, tokens_per_sequence, is_last });
+                call.overwrites.replace(Overwrites { caches, recurrent_bytes, tokens_per_sequence, is_last, has_callback });
                 call.admit_scratch()
             })
         })

@@ -114,7 +114,8 @@ fn protect(runtime: &Runtime, call: &Call, pass: &mut Pass, needs: &[Need], kind
     let at_risk: Vec<Units> = at_risk.map(|need| need.units.clone()).collect();
 
     // Many tokens for each sequence make up for the copies, and would keep an eviction waiting for too long.
-    let may_hold = kind != PassKind::Shift && overwrites.is_last && overwrites.tokens_per_sequence < LONG_BATCH_TOKENS;
+    let is_short = kind != PassKind::Shift && overwrites.tokens_per_sequence < LONG_BATCH_TOKENS;
+    let may_hold = is_short && overwrites.is_last && !overwrites.has_callback;
     if may_hold && overwrites.recurrent_bytes + call.bytes_to_preserve(&at_risk) > CHEAP_COPY_BYTES && pass.hold()? {
         call.unprotected.set(!at_risk.is_empty());
         return Ok(());

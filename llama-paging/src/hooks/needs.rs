@@ -148,7 +148,7 @@ impl<'a> NeedFinder<'a> {
 
         let selected = self.selection(step, node);
         let table = selected.as_ref().map(|selection| selection.table.root().as_ptr());
-        for source in (0..node.src.len()).filter_map(|index| node.source(index)) {
+        for source in node.sources() {
             if Some(source.root().as_ptr()) != table {
                 self.touch(step, source, false, false)?;
             }

@@ -36,6 +36,10 @@ impl Tensor {
         Self::linked(self.src[index])
     }
 
+    pub fn sources(self) -> impl Iterator<Item = Self> {
+        self.src.into_iter().filter_map(|source| Self::linked(source))
+    }
+
     /// The tensor that owns the memory.
     pub fn root(self) -> Self {
         Self::linked(self.view_src).unwrap_or(self)
@@ -87,7 +91,7 @@ impl Tensor {
     }
 
     pub fn write(self, offset: usize, data: &[u8]) {
-        // SAFETY: as in `read`.
+        // SAFETY: the tensor is allocated, and ggml checks the range.
         unsafe { ggml::ggml_backend_tensor_set(self.as_ptr(), data.as_ptr().cast(), offset, data.len()) };
     }
 

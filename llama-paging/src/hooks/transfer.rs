@@ -20,7 +20,7 @@ const NOTABLE_BYTES: usize = 4 << 20;
 
 /// Evicts if the system could not otherwise hold `bytes` more that are not paged.
 pub(super) fn make_way(runtime: &Runtime, bytes: usize) -> Result<()> {
-    if bytes < NOTABLE_BYTES { Ok(()) } else { runtime.engine.follow_system_room(bytes as u64) }
+    if bytes < NOTABLE_BYTES { Ok(()) } else { runtime.engine.make_way(bytes as u64) }
 }
 
 /// Bytes of a paged buffer.

@@ -235,7 +235,7 @@ fn repacker(buffer: ggml_backend_buffer_t, tensor: Tensor) -> Repack {
     struct Template(ggml_backend_buffer_t, ggml::ggml_tensor);
     // SAFETY: repacking reads only the tensor's type, shape and `extra`, which is a static table.
     unsafe impl Send for Template {}
-    // SAFETY: as above.
+    // SAFETY: the template is only ever copied.
     unsafe impl Sync for Template {}
 
     // With no name, the patched back end does not log each piece.

@@ -13,11 +13,17 @@ use rustix::fs::{FlockOperation, flock};
 
 use super::{Process, process};
 
+pub(crate) use std::fs::{remove_file, rename};
+
 /// Every offset, address and length in a read or write is a multiple of this, as direct I/O needs.
 pub const ALIGNMENT: usize = 4096;
 
 pub(crate) fn create_private_folder(folder: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder)
+}
+
+pub(crate) fn list_folder(folder: &Path) -> io::Result<Vec<std::ffi::OsString>> {
+    fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name())).collect()
 }
 
 pub(crate) fn sync_folder(folder: &Path) -> io::Result<()> {

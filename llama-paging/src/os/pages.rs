@@ -22,7 +22,7 @@ pub(crate) struct Mapping {
 
 // SAFETY: a mapping is plain memory that no thread owns.
 unsafe impl Send for Mapping {}
-// SAFETY: as above. Access to the contents is through raw pointers.
+// SAFETY: a shared mapping gives only raw pointers to its contents.
 unsafe impl Sync for Mapping {}
 
 const ANONYMOUS: i32 = libc::MAP_PRIVATE | libc::MAP_ANON | libc::MAP_NORESERVE;
@@ -115,6 +115,15 @@ impl Pages {
             }
         }
         self.set_huge(range, false);
+    }
+
+    /// Has the system charge for pages now, and not when they are first written.
+    ///
+    /// # Safety
+    /// The pages are writable and hold only zeros, and no other thread writes to them.
+    pub unsafe fn populate(&self, range: Range<usize>) {
+        // SAFETY: each byte is in a writable page, and keeps its value.
+        range.step_by(page_size()).for_each(|offset| unsafe { self.base.add(offset).write_volatile(0) });
     }
 
     /// Makes a touch of the pages a fault, or not.

@@ -1,6 +1,8 @@
 //! Whether threads can start, where they run, and how long they have had.
 
-use std::thread;
+use std::{io, thread};
+
+pub(crate) use std::thread::{JoinHandle, sleep};
 
 use rustix::time::{ClockId, clock_gettime};
 
@@ -14,6 +16,10 @@ pub(crate) const STACK_BYTES: u64 = 8 << 20;
 /// at once. Callers do the work themselves if not.
 pub(crate) fn can_start() -> bool {
     address_space::check(512 << 20).is_ok()
+}
+
+pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    thread::Builder::new().name(name.into()).spawn(work)
 }
 
 /// Runs `work` on each item, on threads of their own as far as they can start. Fails with the first failure.

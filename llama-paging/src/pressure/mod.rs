@@ -36,7 +36,6 @@ mod sources;
 
 use std::io;
 use std::sync::mpsc;
-use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use self::policy::Signal;
@@ -44,6 +43,7 @@ use self::runner::Runner;
 use self::sources::Sources;
 use crate::Pager;
 use crate::os::Process;
+use crate::os::threads::{self, JoinHandle};
 use crate::os::watch::Bell;
 
 /// What a [`Monitor`] reacts to.
@@ -127,7 +127,7 @@ impl Monitor {
         let (signals, received) = mpsc::channel();
         let sources = if config.system_signals { Sources::of_this_process() } else { Sources::default() };
         let runner = Runner::new(pager.clone(), config, sources, rung, received);
-        let handle = thread::Builder::new().name("paging-monitor".to_owned()).spawn(|| runner.run())?;
+        let handle = threads::spawn("paging-monitor", || runner.run())?;
         Ok(Self { owner: Process::current(), thread: Some(MonitorThread { signals, bell, handle }) })
     }
 

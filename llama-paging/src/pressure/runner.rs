@@ -2,12 +2,12 @@
 
 use std::io;
 use std::sync::mpsc::Receiver;
-use std::thread;
 use std::time::{Duration, Instant};
 
 use super::MonitorConfig;
 use super::policy::{Decision, Observation, Policy, Signal};
 use super::sources::{SLOWEST_LOOK, Sources};
+use crate::os::threads;
 use crate::os::watch::{self, Watch};
 use crate::{EvictReport, Pager, PagerError};
 
@@ -58,7 +58,7 @@ impl Runner {
             let waiting = Instant::now();
             let events = watch::wait(&mut self.bell, &mut self.sources.watches, timeout)?;
             if !events.is_empty() {
-                thread::sleep(EVENT_PACE.saturating_sub(waiting.elapsed()));
+                threads::sleep(EVENT_PACE.saturating_sub(waiting.elapsed()));
             }
             if events.into_iter().any(|event| self.sources.is_stall(event)) {
                 signals.push(Signal::Stall { quarters: 1 });

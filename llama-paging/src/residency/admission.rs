@@ -2,9 +2,7 @@
 
 use std::cmp::Reverse;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use super::lock::Turns;
 use super::mover::Mover;
 use super::parts::passes::select;
 use super::parts::queue::{Priority, Source};
@@ -18,24 +16,8 @@ const ADMISSION_STEP: u64 = 64 << 20;
 
 #[derive(Default)]
 pub(super) struct Admission {
-    pub turns: Turns,
     /// How things stood when looking ahead last found no room. It is not tried again until that changes.
     blocked_at: Option<RoomMark>,
-    system_room_read: Option<Instant>,
-}
-
-impl Admission {
-    pub fn system_room_is_older_than(&self, age: Duration) -> bool {
-        self.system_room_read.is_none_or(|read| read.elapsed() > age)
-    }
-
-    pub fn note_system_room(&mut self) {
-        self.system_room_read = Some(Instant::now());
-    }
-
-    pub fn forget_system_room(&mut self) {
-        self.system_room_read = None;
-    }
 }
 
 /// It changes whenever room may have come free, or a pass has come to want something else.
@@ -69,7 +51,7 @@ impl State {
     /// Returns whether any of them has come to something that can be admitted now.
     pub(super) fn look_ahead(&mut self) -> bool {
         let totals = self.table.totals();
-        let paused = self.evictions.is_running() || self.admission.turns.any_making_room() || self.activity.closed;
+        let paused = self.evictions.is_running() || self.turns.any_making_room() || self.activity.closed;
         if paused || (totals.absent + totals.unfilled == 0 && self.queue.next_prefetch().is_none()) {
             return false;
         }
@@ -157,8 +139,7 @@ impl Engine {
     /// Queues all that is absent, in forward-pass order, as far as the budget allows. Experts come
     /// last, the most used first. Rows of an embedding table are left until they are looked up.
     pub fn prefetch(self: &Arc<Self>) {
-        // With nothing about to be used, this evicts nothing, and so cannot fail.
-        let _ = self.follow_system_room(0);
+        self.follow_system_room();
         let mut state = self.lock();
         let table = &state.table;
         let wanted = table.iter().filter(|(_, part, unit)| is_absent(unit) && part.kind != Kind::Lookup);

@@ -60,7 +60,7 @@ impl Engine {
 
     /// `threads` is how many a call that runs graphs has for them.
     pub fn begin_call(self: &Arc<Self>, context: ContextId, threads: Option<usize>, nested: bool) -> Result<Call> {
-        self.follow_system_room(0)?;
+        self.follow_system_room();
         let mut state = self.lock();
         state.activity.calls += 1;
         if let Some(threads) = threads {
@@ -98,6 +98,7 @@ impl Call {
         state.begin_making_room();
         state.make_room(
             None,
+            true,
             |_| cost_of(uses).growth,
             |mover| {
                 uses.iter().for_each(|used| mover.contexts.add_buffer(context, &used.buffer));

@@ -34,7 +34,7 @@ impl Evictions {
 
 impl State {
     /// How far down the units are, in a sum that grows with every move.
-    fn descent(&self) -> usize {
+    fn tier_sum(&self) -> usize {
         self.table.iter().filter_map(|(_, _, unit)| unit.tier()).map(|tier| tier as usize).sum()
     }
 
@@ -51,7 +51,7 @@ impl Engine {
         let (resident_before, written_before) = (state.resident_bytes(), state.costs.bytes_written);
         (state.evictions.running, state.evictions.wants_pins_back) = (true, resident_before > target);
         drop(state);
-        let shortfall = catch_panic(|| Ok(self.lock().shed(target)));
+        let shortfall = catch_panic(|| Ok(self.lock().evict_in_rounds(target)));
 
         let mut state = self.lock();
         state.evictions = Evictions { finished: state.evictions.finished + 1, ..Evictions::default() };
@@ -80,7 +80,7 @@ impl Engine {
 impl Guard<'_> {
     /// Evicts in rounds, since compressed sizes are estimates, and units in use come free later.
     /// Returns the failure that kept it from the target, if one did.
-    fn shed(&mut self, target: u64) -> Option<PagerError> {
+    fn evict_in_rounds(&mut self, target: u64) -> Option<PagerError> {
         // A block is held both ways for a moment, which a tight budget has no room for.
         let roomy = self.bound().is_none_or(|bound| self.working_set_bytes() <= bound / 2);
         let mut compress =
@@ -98,10 +98,10 @@ impl Guard<'_> {
             if self.resident_bytes() <= target {
                 return None;
             }
-            let (moves, before) = (self.plan_moves(target, compress, failure.is_none()), self.descent());
+            let (moves, before) = (self.plan_moves(target, compress, failure.is_none()), self.tier_sum());
             if !moves.is_empty() {
                 let failed = self.move_down(moves, failure.is_none());
-                compress &= failed.is_none() && self.descent() != before;
+                compress &= failed.is_none() && self.tier_sum() != before;
                 failure = failure.or(failed);
             } else if self.is_in_use() {
                 let mark = |state: &State| (state.room_mark(), state.table.totals(), state.activity.saves);

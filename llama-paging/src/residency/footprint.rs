@@ -6,7 +6,7 @@ use super::parts::budget::Floor;
 use crate::restore::PagedRegion;
 
 /// With this much to spare, memory that only saves time is kept without a thought.
-const AMPLE: u64 = 256 << 20;
+const PLENTY: u64 = 256 << 20;
 
 impl State {
     pub(super) fn store_resident_bytes(&self) -> u64 {
@@ -14,7 +14,7 @@ impl State {
     }
 
     pub(super) fn compressed_bytes(&self) -> u64 {
-        self.table.totals().blobs + self.staging.spent_bytes()
+        self.table.totals().blobs + self.staging.retired_bytes()
     }
 
     /// Compute buffers, devices' staging and undo copies.
@@ -95,12 +95,12 @@ impl State {
         self.excess(self.table.totals().absent) > 0
     }
 
-    pub(super) fn is_ample(&self) -> bool {
-        self.excess(self.table.totals().absent + AMPLE) == 0
+    pub(super) fn has_plenty_of_room(&self) -> bool {
+        self.excess(self.table.totals().absent + PLENTY) == 0
     }
 
     pub(super) fn has_staging_room(&self, bytes: u64) -> bool {
         let within_allowance = |bound| self.staging.lent_bytes() + bytes <= self.floor().staging_allowance(bound);
-        bytes == 0 || self.is_ample() || self.bound().is_none_or(within_allowance)
+        bytes == 0 || self.has_plenty_of_room() || self.bound().is_none_or(within_allowance)
     }
 }

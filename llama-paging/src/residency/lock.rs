@@ -49,15 +49,15 @@ impl Turns {
 
 /// What has to wait until the lock is released.
 #[derive(Default)]
-struct Chores {
+struct Deferred {
     start_worker: bool,
     start_upkeep: bool,
-    trash: Vec<Box<dyn Send>>,
+    garbage: Vec<Box<dyn Send>>,
 }
 
-impl Chores {
+impl Deferred {
     fn is_empty(&self) -> bool {
-        !self.start_worker && !self.start_upkeep && self.trash.is_empty()
+        !self.start_worker && !self.start_upkeep && self.garbage.is_empty()
     }
 }
 
@@ -65,7 +65,7 @@ impl Chores {
 pub(super) struct Guard<'a> {
     engine: &'a Arc<Engine>,
     shared: Option<MutexGuard<'a, Shared>>,
-    chores: Chores,
+    deferred: Deferred,
     is_moving: bool,
     room_ticket: Option<u64>,
 }
@@ -75,7 +75,7 @@ impl Engine {
         Guard {
             engine: self,
             shared: Some(self.acquire()),
-            chores: Chores::default(),
+            deferred: Deferred::default(),
             is_moving: false,
             room_ticket: None,
         }
@@ -103,7 +103,7 @@ impl<'a> Guard<'a> {
 
     /// Drops `value` once the lock is released.
     pub fn discard(&mut self, value: impl Send + 'static) {
-        self.chores.trash.push(Box::new(value));
+        self.deferred.garbage.push(Box::new(value));
     }
 
     /// Runs `work` without the lock. Anything in the state may change meanwhile.
@@ -131,7 +131,7 @@ impl<'a> Guard<'a> {
         let (ticket, shared) = (self.take_ticket(), self.shared());
         shared.waiters.push(Waiter { ticket, condition: Box::new(condition), woken: false });
         let came_true = loop {
-            self.pump();
+            self.dispatch();
             let Shared { state, waiters, .. } = self.shared();
             let own = waiters.iter_mut().find(|waiter| waiter.ticket == ticket).expect("it is listed until it leaves");
             let came_true = (own.condition)(state);
@@ -140,7 +140,7 @@ impl<'a> Guard<'a> {
             if came_true || patience.is_some_and(|patience| patience.is_zero()) {
                 break came_true;
             }
-            if !self.chores.is_empty() {
+            if !self.deferred.is_empty() {
                 self.unlocked(|| ());
                 continue;
             }
@@ -157,8 +157,8 @@ impl<'a> Guard<'a> {
 
     /// Has a restore thread that has nothing to do sleep until it may have.
     pub fn wait_for_work(&mut self) {
-        self.pump();
-        if !self.chores.is_empty() {
+        self.dispatch();
+        if !self.deferred.is_empty() {
             return self.unlocked(|| ());
         }
         self.wake_waiters();
@@ -170,22 +170,22 @@ impl<'a> Guard<'a> {
 
     /// Waits until no other thread is committing or releasing memory. Use it through [`Guard::mover`].
     pub(super) fn begin_moving(&mut self) {
-        self.wait_until(|state| !state.admission.turns.moving);
-        (self.admission.turns.moving, self.is_moving) = (true, true);
+        self.wait_until(|state| !state.turns.moving);
+        (self.turns.moving, self.is_moving) = (true, true);
     }
 
     pub(super) fn end_moving(&mut self) {
         self.relock();
-        (self.admission.turns.moving, self.is_moving) = (false, false);
+        (self.turns.moving, self.is_moving) = (false, false);
     }
 
     /// Waits for the threads that asked earlier to make their room. Restoring ahead pauses until all have.
     /// The caller has no pins, so nobody waits for it meanwhile.
     pub fn begin_making_room(&mut self) {
         let ticket = self.take_ticket();
-        self.admission.turns.making_room.push_back(ticket);
+        self.turns.making_room.push_back(ticket);
         self.room_ticket = Some(ticket);
-        self.wait_until(move |state| state.admission.turns.making_room.front() == Some(&ticket));
+        self.wait_until(move |state| state.turns.making_room.front() == Some(&ticket));
     }
 
     pub fn is_making_room(&self) -> bool {
@@ -195,7 +195,7 @@ impl<'a> Guard<'a> {
     pub fn end_making_room(&mut self) {
         if let Some(ticket) = self.room_ticket.take() {
             self.relock();
-            self.admission.turns.making_room.retain(|&other| other != ticket);
+            self.turns.making_room.retain(|&other| other != ticket);
         }
     }
 
@@ -210,18 +210,18 @@ impl<'a> Guard<'a> {
     }
 
     /// Acts on whatever has changed.
-    fn pump(&mut self) {
+    fn dispatch(&mut self) {
         let discarded = self.table.take_discarded();
         if !discarded.is_empty() {
             self.discard(discarded);
         }
-        match self.staff() {
+        match self.choose_wake() {
             Wake::Nobody => {}
             Wake::One => self.engine.work.notify_one(),
             Wake::All => self.engine.work.notify_all(),
-            Wake::NewThread => self.chores.start_worker = true,
+            Wake::NewThread => self.deferred.start_worker = true,
         }
-        self.chores.start_upkeep |= self.claim_upkeep();
+        self.deferred.start_upkeep |= self.claim_upkeep();
         self.engine.stop_graphs.store(self.evictions.wants_pins_back() || self.activity.closed, Relaxed);
         if self.is_busy() || self.upkeep_must_end() {
             self.engine.stop_survey.store(true, Relaxed);
@@ -237,10 +237,10 @@ impl<'a> Guard<'a> {
     }
 
     fn release(&mut self) {
-        self.pump();
+        self.dispatch();
         self.wake_waiters();
         self.shared = None;
-        let Chores { start_worker, start_upkeep, trash } = std::mem::take(&mut self.chores);
+        let Deferred { start_worker, start_upkeep, garbage } = std::mem::take(&mut self.deferred);
         let start = |name, work: fn(&Arc<Engine>)| {
             let engine = self.engine.clone();
             sync::spawn(name, move || work(&engine)).is_some()
@@ -251,7 +251,7 @@ impl<'a> Guard<'a> {
         if start_upkeep && !start("paging-upkeep", Engine::upkeep) {
             self.engine.lock().upkeep.note_end();
         }
-        drop(trash);
+        drop(garbage);
     }
 }
 

@@ -43,7 +43,7 @@ use admission::Admission;
 pub(crate) use blocks::Stored;
 pub(crate) use call::{Call, ScratchUse};
 use evict::Evictions;
-use lock::Shared;
+use lock::{Shared, Turns};
 use parts::budget::Budget;
 use parts::contexts::Contexts;
 pub(crate) use parts::contexts::{ContextId, ContextLimits};
@@ -107,16 +107,17 @@ struct State {
     costs: CostModel,
     timeline: Timeline,
 
+    turns: Turns,
     admission: Admission,
     workers: Workers,
     evictions: Evictions,
     upkeep: Upkeep,
-    activity: Activity,
+    activity: InProgress,
 }
 
 /// What callers are in the middle of.
 #[derive(Default)]
-struct Activity {
+struct InProgress {
     calls: usize,
     /// Jobs that are copying units out.
     saves: usize,
@@ -159,7 +160,6 @@ impl Engine {
         }
         (state.budget, state.costs) = (Budget::new(settings.config.budget), costs);
         state.settings = Some(settings);
-        state.admission.forget_system_room();
         state.timeline.restart();
         Ok(())
     }

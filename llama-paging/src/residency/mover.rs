@@ -129,14 +129,14 @@ impl Mover<'_, '_> {
         self.contexts.set_bytes(context, bytes);
     }
 
-    /// Frees what holds no unit and is not in use: compute buffers, work spaces and spent blobs.
+    /// Frees what holds no unit and is not in use: compute buffers, work spaces and retired blobs.
     /// Returns whether there was any.
     pub fn release_idle_memory(&mut self) -> bool {
-        let (contexts, workspaces, spent) =
-            (self.contexts.with_idle_buffers(), self.staging.take_idle(), self.staging.take_spent(usize::MAX));
-        let any = !(contexts.is_empty() && workspaces.is_empty() && spent.is_empty());
+        let (contexts, workspaces, retired) =
+            (self.contexts.with_idle_buffers(), self.staging.take_idle(), self.staging.take_retired(usize::MAX));
+        let any = !(contexts.is_empty() && workspaces.is_empty() && retired.is_empty());
         if any {
-            self.unlocked(|| drop((workspaces, spent)));
+            self.unlocked(|| drop((workspaces, retired)));
             contexts.into_iter().for_each(|context| self.release_buffers(context));
         }
         any

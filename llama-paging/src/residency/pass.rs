@@ -92,7 +92,9 @@ impl Engine {
     /// Runs `work` while `needs`, which are all of step zero, are met.
     pub fn with_units<T>(self: &Arc<Self>, needs: &[Need], work: impl FnOnce() -> Result<T>) -> Result<T> {
         let mut pass = self.begin_pass(needs, PassKind::Transfer)?;
-        pass.acquire(0, 1)?;
+        if !pass.join_pins() {
+            pass.acquire(0, 1)?;
+        }
         work()
     }
 
@@ -138,7 +140,7 @@ impl Pass {
         while state.passes.get(self.id).next().is_some() {
             state.pin_next(self.id);
         }
-        let outcome = self.meet(&mut state, &needs);
+        let outcome = self.meet(&mut state, &needs, false);
         self.held = matches!(outcome, Ok(true));
         if self.held {
             state.note_use(&needs);
@@ -149,6 +151,20 @@ impl Pass {
             Err(PagerError::BudgetTooSmall { .. }) => Ok(false),
             outcome => outcome,
         }
+    }
+
+    /// Pins the first step at once if it only reads units that are pinned already. This thread's own graph may be what
+    /// has pinned them, as when it copies them to another back end, and then an eviction is waiting for this thread.
+    fn join_pins(&mut self) -> bool {
+        let mut state = self.engine.lock();
+        let is_pinned = |need: &Need| {
+            !need.write && need.is_met(&state.table) && state.table[&need.units].iter().all(|unit| unit.usage.pins > 0)
+        };
+        let joins = state.passes.get(self.id).next().is_some_and(|(_, needs)| needs.iter().all(is_pinned));
+        if joins {
+            state.pin_next(self.id);
+        }
+        joins
     }
 
     pub fn is_held(&self) -> bool {
@@ -226,14 +242,14 @@ impl Pass {
         let Some(needs) = next.map(|(_, needs)| needs.to_vec()) else { return Ok(true) };
         loop {
             let lacks = !lacking(&needs, &state.table).is_empty() || state.excess(0) > 0;
-            if lacks || state.admission.turns.any_making_room() {
+            if lacks || state.turns.any_making_room() {
                 state.begin_making_room();
             }
             if needs.iter().any(|need| need.undecided && !need.is_met(&state.table)) {
                 return Ok(false);
             }
             state.pin_next(self.id);
-            let outcome = self.meet(state, &needs);
+            let outcome = self.meet(state, &needs, true);
             if matches!(outcome, Ok(true)) {
                 state.note_use(&needs);
                 return outcome;
@@ -245,7 +261,7 @@ impl Pass {
 
     /// One try at meeting `needs`, which are pinned. It ends the turn to make room, which the caller has taken if
     /// anything is lacking. `false` if a restore that began earlier has failed, perhaps for a cause that has since gone.
-    fn meet(&mut self, state: &mut Guard<'_>, needs: &[Need]) -> Result<bool> {
+    fn meet(&mut self, state: &mut Guard<'_>, needs: &[Need], required: bool) -> Result<bool> {
         let with = |table: &UnitTable, residence| select(needs, table, |_, unit| unit.residence == residence);
         let stalled_since = (!needs.iter().all(|need| need.needs_no_restore(&state.table))).then(Instant::now);
         let mut ours = with(&state.table, Residence::Queued);
@@ -253,6 +269,7 @@ impl Pass {
         if state.is_making_room() {
             let committed = state.make_room(
                 Some(self.id),
+                required,
                 |mover| mover.commit_cost(&lacking(needs, &mover.table)),
                 |mover| {
                     let absent = with(&mover.table, Residence::Absent);
@@ -303,7 +320,7 @@ impl Pass {
             let Some((step, needs)) = progress.next().filter(|&(step, _)| step < limit) else { return limit };
             let layers = progress.pinned().next_back().zip(needs.first());
             let new_layer = by_layer && layers.is_some_and(|(last, next)| last.layer(table) != next.layer(table));
-            let wanted_back = state.evictions.is_running() || state.admission.turns.any_making_room();
+            let wanted_back = state.evictions.is_running() || state.turns.any_making_room();
             if new_layer || wanted_back {
                 return step;
             }
@@ -369,7 +386,7 @@ impl State {
         self.passes.get_mut(pass).rewind(&mut self.table);
     }
 
-    /// It grows with each pass, which fades all earlier uses at no cost.
+    /// The heat that one use adds. It grows with each pass, so earlier uses count for less without being visited.
     fn heat_now(&self) -> f64 {
         1.0 + self.passes.begun() as f64 * HEAT_PER_PASS
     }

@@ -48,7 +48,8 @@ impl State {
         }
     }
 
-    /// What the system is charged for now, or will be charged nothing for: the base of its bound.
+    /// What can be held without taking more of the system's RAM: all that is held now, and what is evicted from a
+    /// card's own memory. Units that wait for their restore are left out, since their pages are still counted as free.
     fn outside_system_room(&self) -> u64 {
         let dedicated = self.table.entries().filter(|entry| !entry.region.capabilities.takes_system_ram);
         let yet_to_come: u64 = dedicated.map(|entry| entry.totals.absent + entry.totals.unfilled).sum();
@@ -67,10 +68,11 @@ impl Mover<'_, '_> {
 
 impl Guard<'_> {
     /// Evicts whatever it takes for `cost` more bytes to fit, and runs `commit` while they do. The caller has the turn
-    /// to make room, and pins only through the pass `own`.
+    /// to make room, and pins only through the pass `own`. A soft bound gives way only if the bytes are `required`.
     pub(super) fn make_room<T>(
         &mut self,
         own: Option<PassId>,
+        required: bool,
         cost: impl Fn(&Mover<'_, '_>) -> u64,
         commit: impl FnOnce(&mut Mover<'_, '_>) -> Result<T>,
     ) -> Result<T> {
@@ -103,9 +105,9 @@ impl Guard<'_> {
                 continue;
             }
             let floor = state.floor();
-            if !state.budget.give_way(&floor, excess) {
+            if !(required && state.budget.give_way(&floor, excess)) {
                 let (budget, bound) = (state.budget.app().unwrap_or(0), state.bound().unwrap_or(0));
-                // A sixteenth of any rise would go to staging.
+                // A budget sets a sixteenth of its spare bytes aside for staging, so it has to rise by that much more.
                 let too_small = PagerError::BudgetTooSmall { budget, least: bound + excess + excess.div_ceil(15) };
                 return Err(write_failure.unwrap_or(too_small));
             }
@@ -128,26 +130,31 @@ impl Engine {
         self.obey_bound(state)
     }
 
-    /// Keeps to the room that the system has, less `about_to_use` bytes that are not paged.
-    pub fn follow_system_room(self: &Arc<Self>, about_to_use: u64) -> Result<()> {
-        let is_due = |state: &State| about_to_use > 0 || state.admission.system_room_is_older_than(SYSTEM_ROOM_LASTS);
-        let due = self
-            .inspect(|state| Some((state.settings.clone().filter(|_| is_due(state))?, state.outside_system_room())));
-        let Some((settings, before)) = due else { return Ok(()) };
-        let room = settings.system.headroom();
+    /// Brings the system's bound up to date, for a caller that makes its own room as it goes.
+    pub(super) fn follow_system_room(self: &Arc<Self>) {
+        if self.inspect(|state| state.budget.system_is_older_than(SYSTEM_ROOM_LASTS)) {
+            self.read_system_room(0);
+        }
+    }
+
+    /// Evicts until the system can hold `bytes` more that are not paged.
+    pub fn make_way(self: &Arc<Self>, bytes: u64) -> Result<()> {
+        self.read_system_room(bytes);
+        self.obey_bound(self.lock()).map(drop)
+    }
+
+    /// The last bound stays if the system's files cannot be read, as when the process has no descriptor left.
+    fn read_system_room(self: &Arc<Self>, about_to_use: u64) {
+        let found = self.inspect(|state| Some((state.settings.clone()?, state.outside_system_room())));
+        let Some((settings, before)) = found else { return };
+        let Some(room) = settings.system.headroom() else { return };
 
         let mut state = self.lock();
-        if !state.settings.as_ref().is_some_and(|now| Arc::ptr_eq(now, &settings)) {
-            return Ok(());
+        if state.settings.as_ref().is_some_and(|now| Arc::ptr_eq(now, &settings)) {
+            // A restore moves bytes from free to resident meanwhile. The lower figure counts none twice.
+            let held = state.outside_system_room().min(before);
+            state.budget.set_system((held + room.free).saturating_sub(system_reserve(room) + about_to_use));
         }
-        // A restore moves bytes from free to resident meanwhile. The lower figure counts none twice.
-        let held = state.outside_system_room().min(before);
-        state
-            .budget
-            .set_system(room.map(|room| (held + room.free).saturating_sub(system_reserve(room) + about_to_use)));
-        state.admission.note_system_room();
-        // A call makes its own room as it goes.
-        if about_to_use > 0 { self.obey_bound(state).map(drop) } else { Ok(()) }
     }
 
     fn obey_bound(self: &Arc<Self>, state: Guard<'_>) -> Result<EvictReport> {

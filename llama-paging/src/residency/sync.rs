@@ -1,21 +1,18 @@
 //! Locks and threads: the real ones, or in unit tests the model checker's.
 
 #[cfg(test)]
-pub(super) use shuttle::{
-    sync::{Condvar, Mutex, MutexGuard},
-    thread,
-};
+pub(super) use shuttle::sync::{Condvar, Mutex, MutexGuard};
 #[cfg(not(test))]
-pub(super) use std::{
-    sync::{Condvar, Mutex, MutexGuard},
-    thread,
-};
+pub(super) use std::sync::{Condvar, Mutex, MutexGuard};
 
 /// `None` if the system cannot give a thread. The work is then left to a caller that waits for it.
-pub(super) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Option<thread::JoinHandle<()>> {
-    #[cfg(test)]
-    if super::tests::NO_THREADS.get() {
-        return None;
-    }
-    crate::os::threads::can_start().then(|| thread::Builder::new().name(name.into()).spawn(work).ok())?
+#[cfg(not(test))]
+pub(super) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Option<crate::os::threads::JoinHandle<()>> {
+    use crate::os::threads;
+    threads::can_start().then(|| threads::spawn(name, work).ok())?
+}
+
+#[cfg(test)]
+pub(super) fn spawn(_: &str, work: impl FnOnce() + Send + 'static) -> Option<shuttle::thread::JoinHandle<()>> {
+    (!super::tests::NO_THREADS.get()).then(|| shuttle::thread::spawn(work))
 }

@@ -200,7 +200,7 @@ impl Model {
     fn load(engine: &Arc<Engine>) -> Self {
         let file = Arc::new(ModelFile::new(Box::new(Numbered), "model".into()).unwrap());
         let (region, memory) = add_region(engine, &[Kind::Dense, Kind::Expert, Kind::Expert, Kind::Dense], vec![file]);
-        engine.model_loaded();
+        engine.model_loaded().unwrap();
         Self(region, memory)
     }
 
@@ -542,6 +542,59 @@ fn no_eviction_or_failed_restore_stops_a_held_pass() {
             let evictions = in_background(engine, evict_twice);
             (0..2).for_each(|_| until_it_works(|| cache.pass_with(|_| true, true, &|| ())));
             evictions.join().unwrap();
+        },
+    );
+}
+
+#[test]
+fn a_pass_can_copy_what_it_has_pinned_while_others_wait_for_its_pins() {
+    explore(
+        150,
+        |config| config.with_budget(LEAST),
+        |engine| {
+            let model = Model::load(engine);
+            let converse = |engine: &Arc<Engine>| Cache::new(engine).converse();
+            let others = [converse, evict_twice].map(|work| in_background(engine, work));
+            let input = [Need::read(0, model.0.units(0..1))];
+            let mut pass = engine.begin_pass(&input, PassKind::ShortBatch).unwrap();
+            pass.acquire(0, 1).unwrap();
+            (0..2).for_each(|_| assert_eq!(engine.with_units(&input, || Ok(model.1.stamp(0))).unwrap(), 1));
+            drop(pass);
+            join(others);
+            engine.remove_region(model.0.id);
+        },
+    );
+}
+
+#[test]
+fn copies_for_two_calls_stay_within_the_budget() {
+    explore(
+        150,
+        |config| config.with_budget(LEAST + BLOCK as u64).with_write_behind(false),
+        |engine| {
+            let overwrite = |engine: &Arc<Engine>| {
+                let mut cache = Cache::new(engine);
+                cache.pass(|_| true).unwrap();
+                let mut call = cache.call();
+                call.preserve(&[cache.region.units(3..4)], true).unwrap();
+                cache.pass(|_| true).unwrap();
+            };
+            join([overwrite, overwrite].map(|work| in_background(engine, work)));
+        },
+    );
+}
+
+#[test]
+fn a_soft_bound_does_not_give_way_to_hold_a_pass() {
+    explore(
+        5,
+        |config| config,
+        |engine| {
+            let mut cache = Cache::new(engine);
+            cache.pass(|_| true).unwrap();
+            engine.lock().budget.set_system(LEAST + BLOCK as u64);
+            cache.pass_with(|_| true, true, &|| ()).unwrap();
+            assert!(engine.stats().kv_bytes <= 2 * BLOCK as u64);
         },
     );
 }

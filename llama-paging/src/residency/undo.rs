@@ -69,7 +69,7 @@ impl UndoLog {
             let mut state = engine.lock();
             let starts = rest.iter().scan(0, |sum, &id| Some(std::mem::replace(sum, *sum + state.copy_bytes(&[id]))));
             let count = starts.take_while(|&start| start < BYTES_PER_TURN).count();
-            let some = rest.split_off(..count).expect("no more than there are");
+            let some = &rest[..count];
 
             if !state.copies_fit(state.budget.requested(), last, state.copy_bytes(some)) {
                 let written = state.write_out(some.to_vec());
@@ -79,7 +79,15 @@ impl UndoLog {
                 }
             }
             state.begin_making_room();
-            state.make_room(None, |mover| mover.copy_bytes(some), |mover| self.keep(mover, some))?;
+            // Another call may have taken the spare room while this one waited.
+            let fit = |state: &State| state.copies_fit(state.budget.app(), last, state.copy_bytes(some));
+            let cost = |mover: &Mover<'_, '_>| if fit(mover) { mover.copy_bytes(some) } else { 0 };
+            if state
+                .make_room(None, true, cost, |mover| fit(mover).then(|| self.keep(mover, some)).transpose())?
+                .is_some()
+            {
+                rest = &rest[count..];
+            }
         }
         Ok(())
     }

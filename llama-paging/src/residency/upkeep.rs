@@ -8,6 +8,7 @@ use super::lock::Guard;
 use super::save::Move;
 use super::{Engine, State};
 use crate::config::KvCodec;
+use crate::error::Result;
 use crate::layout::UnitId;
 use crate::restore::{self, ModelFile};
 
@@ -79,12 +80,13 @@ impl State {
 
 impl Engine {
     /// Starts restoring a model that has just been loaded.
-    pub fn model_loaded(self: &Arc<Self>) {
-        self.lock().admission.forget_system_room();
+    pub fn model_loaded(self: &Arc<Self>) -> Result<()> {
+        self.make_way(0)?;
         self.prefetch();
         let mut state = self.lock();
         state.contexts.note_activity();
         state.upkeep.requested |= state.file_to_measure().is_some();
+        Ok(())
     }
 
     pub(super) fn upkeep(self: &Arc<Self>) {

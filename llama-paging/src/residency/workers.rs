@@ -16,18 +16,18 @@ use crate::restore::{Job, Origin};
 use crate::stats::Activity;
 
 /// Few enough that a pass which begins meanwhile is hardly held up.
-const SPENT_AT_ONCE: usize = 8;
+const RETIRED_AT_ONCE: usize = 8;
 
 #[derive(Default)]
 pub(super) struct Workers {
     count: usize,
     asleep: usize,
     /// One has been woken or started, and has yet to look for work. It will wake the next in turn.
-    one_is_coming: bool,
+    wake_pending: bool,
     /// The system has refused a thread since the last pass or prefetch began.
     refused: bool,
     /// There is work, and no thread to do it.
-    unattended: bool,
+    needs_caller: bool,
 }
 
 impl Workers {
@@ -41,12 +41,12 @@ impl Workers {
 
     pub fn wake(&mut self) {
         self.asleep -= 1;
-        self.one_is_coming = false;
+        self.wake_pending = false;
     }
 
     pub fn note_refusal(&mut self) {
         self.count -= 1;
-        (self.one_is_coming, self.refused) = (false, true);
+        (self.wake_pending, self.refused) = (false, true);
     }
 
     pub fn try_again(&mut self) {
@@ -64,22 +64,22 @@ pub(super) enum Wake {
 }
 
 impl State {
-    pub(super) fn staff(&mut self) -> Wake {
-        let can_admit = self.look_ahead() && !self.admission.turns.is_moving();
+    pub(super) fn choose_wake(&mut self) -> Wake {
+        let can_admit = self.look_ahead() && !self.turns.is_moving();
         let has_work = can_admit || self.next_job().is_some();
         let (may_end, max_threads) = (self.workers_may_end(), self.costs.depth + self.costs.cores);
         let Self { workers, activity, .. } = self;
         let may_start = workers.count < max_threads && !workers.refused && !activity.closed;
-        workers.unattended = has_work && workers.count == 0 && !may_start;
+        workers.needs_caller = has_work && workers.count == 0 && !may_start;
         match () {
             () if workers.asleep > 0 && (activity.closed || (may_end && !has_work)) => Wake::All,
-            () if !has_work || workers.one_is_coming => Wake::Nobody,
+            () if !has_work || workers.wake_pending => Wake::Nobody,
             () if workers.asleep > 0 => {
-                workers.one_is_coming = true;
+                workers.wake_pending = true;
                 Wake::One
             }
             () if may_start => {
-                (workers.count, workers.one_is_coming) = (workers.count + 1, true);
+                (workers.count, workers.wake_pending) = (workers.count + 1, true);
                 Wake::NewThread
             }
             () => Wake::Nobody,
@@ -119,7 +119,7 @@ impl State {
         let region = self.table.region(units.region).clone();
         self.table.update(units, |unit| unit.residence = Residence::Loading);
         self.staging.reserve(region.staging(units.range.clone()));
-        if source == Source::Flash && self.queue.drawing_on(source) == 0 {
+        if source == Source::Flash && self.queue.fetching_from(source) == 0 {
             self.costs.reads_began();
         }
         self.queue.start_job(source);
@@ -127,24 +127,24 @@ impl State {
         Job { first: units.range.start, origins: origins.collect(), region }
     }
 
-    fn finish_drawing(&mut self, source: Source, bytes: u64) {
-        self.queue.finish_drawing(source);
+    fn finish_fetching(&mut self, source: Source, bytes: u64) {
+        self.queue.finish_fetching(source);
         if source == Source::Flash {
-            self.costs.note_read(bytes, self.queue.drawing_on(source) == 0);
+            self.costs.note_read(bytes, self.queue.fetching_from(source) == 0);
         }
     }
 
     /// `checksums` are those of weights, and `lossy` tells for each unit whether its copy was.
     fn note_restored(&mut self, units: &Units, checksums: &[u64], lossy: &[bool]) {
         let uploads = self.table.region(units.region).capabilities.uploads;
-        let blobs_may_linger = uploads && self.is_ample() && !self.evictions.is_running();
+        let blobs_may_linger = uploads && self.has_plenty_of_room() && !self.evictions.is_running();
         let (mut index, Self { table, staging, .. }) = (0, self);
         table.update(units, |unit| {
             (unit.residence, unit.checksum) = (Residence::Resident, checksums.get(index).copied());
             unit.degraded |= lossy[index];
             // A lossy copy cannot be made again, so it stays until flash has it.
-            let spent = unit.blob.take_if(|_| !lossy[index] || unit.slot.is_some());
-            spent.filter(|_| blobs_may_linger).into_iter().for_each(|blob| staging.keep_spent(blob));
+            let retired = unit.blob.take_if(|_| !lossy[index] || unit.slot.is_some());
+            retired.filter(|_| blobs_may_linger).into_iter().for_each(|blob| staging.keep_retired(blob));
             index += 1;
         });
     }
@@ -155,8 +155,8 @@ impl Guard<'_> {
     pub(super) fn restore_until(&mut self, done: impl Fn(&State) -> bool + Clone + Send + 'static) {
         while !done(self) {
             let done = done.clone();
-            self.wait_until(move |state| done(state) || state.workers.unattended);
-            if std::mem::take(&mut self.workers.unattended) {
+            self.wait_until(move |state| done(state) || state.workers.needs_caller);
+            if std::mem::take(&mut self.workers.needs_caller) {
                 self.work_once();
             }
         }
@@ -164,7 +164,7 @@ impl Guard<'_> {
 
     /// Admits more, and runs one job. Returns `false` if there was no job to run.
     fn work_once(&mut self) -> bool {
-        if !self.admission.turns.is_moving() && self.look_ahead() {
+        if !self.turns.is_moving() && self.look_ahead() {
             let admitted = catch_panic(|| {
                 self.mover().admit();
                 Ok(())
@@ -186,7 +186,7 @@ impl Guard<'_> {
         let (layer, bytes) = (job.region.parts[job.first].layer, job.region.bytes(units.range.clone()));
         let (staging, format) = (job.region.staging(units.range.clone()), job.origins.first().map(Origin::format));
         let lossy: Vec<_> = job.origins.iter().map(|origin| origin.format().is_lossy()).collect();
-        let keeps_workspace = self.is_ample() && self.workers.count > 0;
+        let keeps_workspace = self.has_plenty_of_room() && self.workers.count > 0;
 
         let (start, mut read_until) = (Instant::now(), None);
         let (outcome, on_core, workspace) = self.unlocked(|| {
@@ -194,7 +194,7 @@ impl Guard<'_> {
             // The next read starts while this job checks and decodes.
             let mut on_read = |bytes| {
                 let mut state = engine.lock();
-                state.finish_drawing(source, bytes);
+                state.finish_fetching(source, bytes);
                 state.timeline.record(Activity::Read, layer, start..*read_until.insert(Instant::now()), bytes);
             };
             let outcome = catch_panic(|| job.run(&mut workspace, &mut on_read));
@@ -206,7 +206,7 @@ impl Guard<'_> {
         });
 
         if read_until.is_none() {
-            self.finish_drawing(source, 0);
+            self.finish_fetching(source, 0);
         }
         self.costs.note_restore(format, bytes, on_core);
         self.timeline.record(Activity::Decode, layer, read_until.unwrap_or(start)..Instant::now(), bytes);
@@ -242,18 +242,18 @@ impl Engine {
         threads::prefer_fast_cores();
         threads::wake_promptly();
         let mut state = self.lock();
-        state.workers.one_is_coming = false;
+        state.workers.wake_pending = false;
         while !state.activity.closed {
             if state.work_once() {
                 continue;
             }
-            if state.look_ahead() && !state.admission.turns.is_moving() {
+            if state.look_ahead() && !state.turns.is_moving() {
                 // More has come to be admitted while the lock was released.
             } else if !state.workers_may_end() {
                 state.wait_for_work();
-            } else if state.staging.spent_bytes() > 0 {
-                let spent = state.staging.take_spent(SPENT_AT_ONCE);
-                state.unlocked(|| drop(spent));
+            } else if state.staging.retired_bytes() > 0 {
+                let retired = state.staging.take_retired(RETIRED_AT_ONCE);
+                state.unlocked(|| drop(retired));
             } else {
                 break;
             }

@@ -12,6 +12,12 @@ pub struct RawContext {
     context: *mut llama::llama_context,
 }
 
+fn params() -> llama::llama_context_params {
+    // SAFETY: the call has no preconditions.
+    let defaults = unsafe { llama::llama_context_default_params() };
+    llama::llama_context_params { n_ctx: 256, n_threads: 1, n_threads_batch: 1, ..defaults }
+}
+
 impl RawContext {
     pub fn from_path(path: &Path) -> Self {
         let path = CString::new(path.to_str().unwrap()).unwrap();
@@ -34,14 +40,21 @@ impl RawContext {
         Self::new(model)
     }
 
+    /// Replaces the context with one that calls `callback` between nodes.
+    pub fn with_callback(mut self, callback: llama::ggml_backend_sched_eval_callback) -> Self {
+        // SAFETY: the model is alive, and the old context is not used again.
+        unsafe {
+            llama::llama_free(self.context);
+            self.context =
+                llama::llama_init_from_model(self.model, llama::llama_context_params { cb_eval: callback, ..params() });
+        }
+        self
+    }
+
     fn new(model: *mut llama::llama_model) -> Self {
         assert!(!model.is_null(), "the model did not load");
         // SAFETY: the model has just been loaded.
-        let context = unsafe {
-            let defaults = llama::llama_context_default_params();
-            let params = llama::llama_context_params { n_ctx: 256, n_threads: 1, n_threads_batch: 1, ..defaults };
-            llama::llama_init_from_model(model, params)
-        };
+        let context = unsafe { llama::llama_init_from_model(model, params()) };
         assert!(!context.is_null(), "the context was not made");
         Self { model, context }
     }

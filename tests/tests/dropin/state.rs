@@ -159,3 +159,28 @@ fn a_file_of_another_kv_type_is_refused() {
         converse(&mut contexts[1], 20, evict)
     });
 }
+
+#[test]
+fn states_with_odd_cells_that_stock_writes_are_loaded() {
+    let _exclusive = exclusive();
+    let park: fn(&mut LlamaContext) = |context| {
+        context.copy_kv_cache_seq(0, 1, None, None).unwrap();
+        context.clear_kv_cache_seq(Some(0), Some(5), None).unwrap();
+    };
+    let shift_below_zero: fn(&mut LlamaContext) = |context| context.kv_cache_seq_add(0, None, None, -10).unwrap();
+    let _pager = pager();
+    for (family, change) in [
+        (Family::Llama, park),
+        (Family::Gemma3, park),
+        (Family::Lfm2, shift_below_zero),
+        (Family::Mamba2, shift_below_zero),
+    ] {
+        let model = load(small(family));
+        let mut context = context(&model, context_params(512));
+        decode(&mut context, &tokens(1, 10));
+        change(&mut context);
+        let (whole, sequence) = (state_bytes(&context), sequence_bytes(&context, 0, LlamaStateSeqFlags::empty()));
+        assert!(set(&mut context, &whole) && set_sequence(&mut context, 0, &sequence), "{family:?}");
+        decode(&mut context, &tokens(2, 3));
+    }
+}

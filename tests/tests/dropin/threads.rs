@@ -95,3 +95,30 @@ fn a_context_moves_between_threads() {
         rounds.collect()
     });
 }
+
+/// Recurrent state of this size would have a token's pass hold its weights, for which the eviction would wait.
+#[test]
+fn a_callback_between_nodes_can_evict_and_read_weights() {
+    use llama_cpp_sys_2::{GGML_OP_MUL_MAT, ggml_backend_tensor_get, ggml_tensor};
+
+    static PAGER: std::sync::OnceLock<llama_paging::Pager> = std::sync::OnceLock::new();
+    unsafe extern "C" fn after_products(node: *mut ggml_tensor, ask: bool, _: *mut std::ffi::c_void) -> bool {
+        // SAFETY: ggml passes a node, and a matrix has more than 16 bytes.
+        unsafe {
+            if !ask && let Some(pager) = PAGER.get() {
+                pager.evict_to(0).unwrap();
+                ggml_backend_tensor_get((*node).src[0], [0u8; 16].as_mut_ptr().cast(), 0, 16);
+            }
+            !ask || (*node).op == GGML_OP_MUL_MAT
+        }
+    }
+    in_own_process(|_| {
+        let path = model_path(Spec::tiny(Family::Mamba2).with_shape(Shape { width: 1024, layers: 4, ..Shape::TINY }));
+        let load = || crate::raw::RawContext::from_path(&path).with_callback(Some(after_products));
+        let expected = load().decode(&tokens(1, 1));
+        let pager = PAGER.get_or_init(pager);
+        let mut context = load();
+        pager.wait_until_restored().unwrap();
+        assert_identical(&expected, &context.decode(&tokens(1, 1)), "with a callback");
+    });
+}

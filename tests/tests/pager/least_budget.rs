@@ -173,3 +173,13 @@ fn contexts_that_start_together_take_turns_within_the_least_budget() {
         }
     });
 }
+
+/// A graph also has a branch for a batch of embeddings, whose two tensors would take 1000 KiB here.
+#[test]
+fn a_branch_that_is_not_computed_takes_none_of_the_budget() {
+    let _exclusive = exclusive();
+    let pager = Pager::new(pager_config().with_budget(5376 << 10)).unwrap();
+    let model =
+        load(Spec::tiny(Family::Llama).with_shape(Shape { layers: 2, ..Shape::TINY }).with_weights(Weights::Q4_0));
+    try_decode(&pager, &mut context(&model, context_params(512)), &tokens(1, 500)).unwrap();
+}

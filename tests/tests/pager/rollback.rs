@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use llama_paging::context::LlamaContext;
 use llama_paging::context::params::{LlamaContextParams, LlamaPoolingType};
 use llama_paging::llama_batch::LlamaBatch;
+use llama_paging::sampling::LlamaSampler;
 use llama_paging::{Pager, PagerConfig, PagerError};
 use llama_paging_tests::*;
 
@@ -210,5 +211,60 @@ fn earlier_embeddings_stay() {
             Story { spec: spec(family), params, before: &before, doomed: &|_| embed(5, &[0, 2], count), after: &after }
                 .check(format!("{family:?}, {pooling:?}"));
         }
+    }
+}
+
+#[test]
+fn a_failed_decode_draws_no_random_number_from_a_sampler_in_the_graph() {
+    let _exclusive = exclusive();
+    let (folder, disk) = (scratch(), Disk::new());
+    let pager = Pager::new(PagerConfig::new(&folder).with_file_system(disk.shared())).unwrap();
+    let model = load(spec(Family::Llama));
+    let sample = |failing: bool| {
+        let sampler = LlamaSampler::chain_simple([LlamaSampler::temp(5.0), LlamaSampler::dist(1)]);
+        let mut context = model.new_context_with_samplers(backend(), context_params(256), [(0, sampler)]).unwrap();
+        let mut step = |round| {
+            let mut batch = batch(&context, &[(0, &tokens(round, 1))]);
+            if failing {
+                pager.evict_to(0).unwrap();
+                disk.set_rule(|operation| matches!(operation.kind, Kind::ReadModel).then_some(Fault::Errno(libc::EIO)));
+                assert!(context.decode(&mut batch).is_err());
+                disk.set_rule(|_| None);
+            }
+            context.decode(&mut batch).unwrap();
+            context.sampled_token_ith(0).unwrap()
+        };
+        [1, 2, 3, 4].map(&mut step)
+    };
+    assert_eq!(sample(true), sample(false));
+}
+
+#[test]
+fn a_failed_save_to_the_device_does_not_pass_for_the_one_before() {
+    use llama_paging::context::session::LlamaStateSeqFlags;
+
+    let _exclusive = exclusive();
+    let (folder, disk) = (scratch(), Disk::new());
+    let pager = Pager::new(PagerConfig::new(&folder).with_file_system(disk.shared())).unwrap();
+    let model = load(spec(Family::Llama));
+    let mut context = context(&model, context_params(256));
+    decode(&mut context, &tokens(1, 20));
+    let earlier = context.state_seq_get(0, LlamaStateSeqFlags::ON_DEVICE).unwrap();
+    context.clear_kv_cache();
+    decode(&mut context, &tokens(2, 20));
+    // With no room to restore ahead, the save has begun by the time that it fails.
+    set_smallest_budget(&pager);
+    pager.evict_to(0).unwrap();
+    disk.set_rule(|operation| matches!(operation.kind, Kind::Read).then_some(Fault::Errno(libc::EIO)));
+    assert!(context.state_seq_get(0, LlamaStateSeqFlags::ON_DEVICE).is_err());
+    disk.set_rule(|_| None);
+    pager.set_budget(None).unwrap();
+    let before = state_bytes(&context);
+    if context.state_seq_set(&earlier, 0).is_ok() {
+        let mut stock = llama_paging_tests::context(&model, context_params(256));
+        decode(&mut stock, &tokens(1, 20));
+        assert!(state_bytes(&context) == state_bytes(&stock));
+    } else {
+        assert!(state_bytes(&context) == before);
     }
 }

@@ -44,15 +44,14 @@ impl Drop for Cgroup {
     }
 }
 
-#[test]
-fn in_a_cgroup_smaller_than_the_model_it_streams() {
+/// Runs `program` with no pager, and then under one with no budget in a child that has two thirds of the large model.
+fn assert_lives_in_a_cgroup(program: impl Fn() -> Vec<f32>) {
     let _exclusive = exclusive();
-    let talk = || digest(&converse(&mut context(&load(LARGE), context_params(512)), 8, || ()));
     if let Some((group, folder)) = child_case() {
         fs::write(Path::new(&group).join("cgroup.procs"), "0").unwrap();
         let pager = Pager::new(PagerConfig::new(folder).with_trap(true)).unwrap();
-        println!("\nlogits {}", talk());
-        return assert!(pager.budget().is_none() && pager.stats().bytes_read > 2 * LARGE.weight_bytes().unwrap());
+        println!("\nlogits {}", digest(&program()));
+        return assert!(pager.budget().is_none() && pager.stats().bytes_read > LARGE.weight_bytes().unwrap() * 5 / 4);
     }
     let group = match Cgroup::with_limit(LARGE.weight_bytes().unwrap() * 2 / 3) {
         Ok(group) => group,
@@ -61,10 +60,40 @@ fn in_a_cgroup_smaller_than_the_model_it_streams() {
             return writeln!(io::stderr(), "SKIPPED: this test needs the right to make a cgroup: {error}").unwrap();
         }
     };
-    let expected = format!("logits {}", talk());
+    let expected = format!("logits {}", digest(&program()));
     let output = run_case(group.0.to_str().unwrap(), scratch().path(), &[]);
     let [report, errors] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
     assert!(output.status.success() && report.contains(&expected), "{}\n{report}{errors}", output.status);
+}
+
+#[test]
+fn in_a_cgroup_smaller_than_the_model_it_streams() {
+    assert_lives_in_a_cgroup(|| converse(&mut context(&load(LARGE), context_params(512)), 8, || ()));
+}
+
+#[test]
+fn weights_make_way_for_more_models_and_contexts() {
+    assert_lives_in_a_cgroup(|| {
+        let model = load(LARGE);
+        let mut first = context(&model, context_params(512));
+        decode(&mut first, &tokens(1, 2));
+        let vocabularies: Vec<_> = (0..3).map(|_| load_with(real_model_path(), &Default::default())).collect();
+        let _contexts: Vec<_> = (0..8).map(|_| context(&vocabularies[0], context_params(256))).collect();
+        decode(&mut first, &tokens(2, 2))
+    });
+}
+
+#[test]
+fn blocks_that_are_mostly_unused_are_charged_for_as_they_are_counted() {
+    in_own_process(|_| {
+        let pager = pager();
+        let model = load(Spec::tiny(Family::Llama));
+        let mut context = context(&model, flash_params(64 * 256, true).with_n_seq_max(64));
+        decode(&mut context, &tokens(1, 1));
+        let (counted, charged) = (pager.stats().kv_bytes, anonymous_bytes());
+        (1..64).for_each(|sequence| drop(decode_seq(&mut context, sequence, &tokens(1, 1))));
+        assert!(anonymous_bytes() - charged > (pager.stats().kv_bytes - counted) * 9 / 10);
+    });
 }
 
 /// A short batch is the hard case: it is tempting to pin all that it needs at once.

@@ -120,13 +120,13 @@ impl Memory for HostMemory {
         (pages.filter(|&&bytes| bytes == 0).count() * self.page) as u64
     }
 
-    fn commit(&self, extents: &[Extent], _: Fill) -> Result<()> {
+    fn commit(&self, extents: &[Extent], fill: Fill) -> Result<()> {
         let ranges = byte_ranges(extents);
         let mut ledger = lock(&self.ledger);
         self.stop_trapping(&ranges)?;
 
         let mut fresh_frames = Vec::new();
-        let mut fresh_pages = 0;
+        let mut fresh_pages = Vec::new();
         for bytes in &ranges {
             for page in self.pages_of(bytes) {
                 if ledger.committed_bytes[page] == 0 {
@@ -135,12 +135,12 @@ impl Memory for HostMemory {
                         fresh_frames.push(index);
                     }
                     ledger.frames[index].committed_pages += 1;
-                    fresh_pages += 1;
+                    fresh_pages.push(scale(page..page + 1, self.page));
                 }
                 ledger.committed_bytes[page] += self.on_page(bytes, page).len() as u32;
             }
         }
-        self.resident.fetch_add((fresh_pages * self.page) as u64, Relaxed);
+        self.resident.fetch_add((fresh_pages.len() * self.page) as u64, Relaxed);
 
         for huge in [true, false] {
             let changed = fresh_frames.iter().filter(|&&index| {
@@ -151,6 +151,12 @@ impl Memory for HostMemory {
             for run in merged(changed.map(|&index| scale(index..index + 1, FRAME))) {
                 self.mapping.pages.set_huge(run, huge);
             }
+        }
+        drop(ledger);
+        // The system would otherwise report a block's unused cells as free, while they are also counted as resident.
+        if fill == Fill::Zeros {
+            // SAFETY: no byte of these pages was committed, and the extents are not in use until this returns.
+            fresh_pages.into_iter().for_each(|page| unsafe { self.mapping.pages.populate(page) });
         }
         Ok(())
     }

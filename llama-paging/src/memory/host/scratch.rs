@@ -19,7 +19,7 @@ pub(super) struct HostScratch {
 
 // SAFETY: the pointer is only an address to give to the system.
 unsafe impl Send for HostScratch {}
-// SAFETY: as above.
+// SAFETY: nothing is read or written through the pointer.
 unsafe impl Sync for HostScratch {}
 
 impl HostScratch {

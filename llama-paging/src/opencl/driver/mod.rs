@@ -45,7 +45,7 @@ pub(super) struct Handle(*mut c_void);
 
 // SAFETY: OpenCL's objects may be used from any thread. The exception, a kernel's arguments, needs `&mut Kernel`.
 unsafe impl Send for Handle {}
-// SAFETY: as above.
+// SAFETY: OpenCL locks its objects, and setting a kernel's arguments needs `&mut Kernel`.
 unsafe impl Sync for Handle {}
 
 fn status(call: &'static str, code: Option<i32>) -> Result<()> {

@@ -1,5 +1,7 @@
 //! The bounds on resident memory, and the arithmetic that turns them into one.
 
+use std::time::{Duration, Instant};
+
 use crate::error::{PagerError, Result};
 
 /// Enough for a few reads in flight.
@@ -39,8 +41,9 @@ pub struct Budget {
     pressure: Option<u64>,
     /// What the system has room for.
     system: Option<u64>,
+    system_set_at: Option<Instant>,
     /// How far a soft bound has had to give way since it was set.
-    overdraft: u64,
+    raised_by: u64,
 }
 
 impl Budget {
@@ -63,14 +66,18 @@ impl Budget {
     }
 
     pub fn set_pressure(&mut self, bound: Option<u64>) {
-        (self.pressure, self.overdraft) = (bound, 0);
+        (self.pressure, self.raised_by) = (bound, 0);
     }
 
-    pub fn set_system(&mut self, bound: Option<u64>) {
-        if self.pressure.is_none_or(|pressure| bound.is_some_and(|bound| bound < pressure)) {
-            self.overdraft = 0;
+    pub fn set_system(&mut self, bound: u64) {
+        if self.pressure.is_none_or(|pressure| bound < pressure) {
+            self.raised_by = 0;
         }
-        self.system = bound;
+        (self.system, self.system_set_at) = (Some(bound), Some(Instant::now()));
+    }
+
+    pub fn system_is_older_than(&self, age: Duration) -> bool {
+        self.system_set_at.is_none_or(|set_at| set_at.elapsed() > age)
     }
 
     /// Fails unless the app's budget can run a batch with `scratch` bytes of compute buffers.
@@ -91,7 +98,7 @@ impl Budget {
     /// Raises the bound in force by `bytes`. Returns `false` if the app's budget is what binds.
     pub fn give_way(&mut self, floor: &Floor, bytes: u64) -> bool {
         let soft_binds = self.soft(floor).is_some_and(|soft| self.hard(floor).is_none_or(|hard| soft < hard));
-        self.overdraft += if soft_binds { bytes } else { 0 };
+        self.raised_by += if soft_binds { bytes } else { 0 };
         soft_binds
     }
 
@@ -102,7 +109,7 @@ impl Budget {
     /// A context may never fill, so a soft bound makes room for a step through KV only when one comes.
     fn soft(&self, floor: &Floor) -> Option<u64> {
         let soft = self.pressure.into_iter().chain(self.system).min()?;
-        Some(soft.max(floor.fixed + floor.weights_step + floor.in_use).saturating_add(self.overdraft))
+        Some(soft.max(floor.fixed + floor.weights_step + floor.in_use).saturating_add(self.raised_by))
     }
 }
 
@@ -130,12 +137,12 @@ mod tests {
     #[test]
     fn soft_bounds_give_way_up_to_the_apps_budget_and_no_further() {
         let mut budget = Budget::new(Some(120));
-        budget.set_system(Some(1000));
+        budget.set_system(1000);
         assert!(!budget.give_way(&FLOOR, 5));
         budget.set_pressure(Some(0));
         assert_eq!(budget.bound(&FLOOR), Some(30));
         assert!(budget.give_way(&FLOOR, 60));
-        budget.set_system(Some(900));
+        budget.set_system(900);
         assert_eq!(budget.bound(&FLOOR), Some(90));
         assert!(budget.give_way(&FLOOR, 60) && !budget.give_way(&FLOOR, 1));
         assert_eq!(budget.bound(&FLOOR), Some(120));

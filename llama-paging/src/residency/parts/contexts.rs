@@ -30,7 +30,7 @@ struct Context {
     /// The least that any of its batches has asked for.
     smallest_batch: Option<u64>,
     /// An eviction wanted its compute buffers while they were in use.
-    owes_buffers: bool,
+    release_when_done: bool,
 }
 
 pub struct Contexts {
@@ -73,7 +73,7 @@ impl Contexts {
         self.note_activity();
         let context = self.get_mut(id);
         (context.computing, context.granted) = (false, None);
-        std::mem::take(&mut context.owes_buffers)
+        std::mem::take(&mut context.release_when_done)
     }
 
     pub fn idle_for(&self) -> Duration {
@@ -123,7 +123,7 @@ impl Contexts {
 
     /// Has the contexts that are computing release their compute buffers when they finish.
     pub fn release_busy_buffers_later(&mut self) {
-        self.all.values_mut().for_each(|context| context.owes_buffers = context.computing);
+        self.all.values_mut().for_each(|context| context.release_when_done = context.computing);
     }
 
     /// Takes note of a batch that needs `bytes` of compute buffers, which have room for `capacity` in all.

@@ -31,7 +31,7 @@ pub struct RestoreQueue {
     admitted: [[VecDeque<UnitId>; 2]; 3],
     running: usize,
     /// By source: the jobs that are reading flash, and those that are decoding from the compressed tier.
-    drawing: [usize; 2],
+    fetching: [usize; 2],
     /// The first failure since the last eviction or prefetch began.
     failure: Option<PagerError>,
 }
@@ -52,7 +52,7 @@ impl RestoreQueue {
                     source_of(id).inspect(|&other| lists[other as usize].push_back(id));
                 }
             }
-            let free = SOURCES.into_iter().filter(|&source| self.drawing[source as usize] < limits[source as usize]);
+            let free = SOURCES.into_iter().filter(|&source| self.fetching[source as usize] < limits[source as usize]);
             heads.extend(free.filter_map(|source| Some((*lists[source as usize].front()?, source))));
         }
         heads
@@ -62,18 +62,18 @@ impl RestoreQueue {
         self.running
     }
 
-    pub fn drawing_on(&self, source: Source) -> usize {
-        self.drawing[source as usize]
+    pub fn fetching_from(&self, source: Source) -> usize {
+        self.fetching[source as usize]
     }
 
     pub fn start_job(&mut self, source: Source) {
         self.running += 1;
-        self.drawing[source as usize] += 1;
+        self.fetching[source as usize] += 1;
     }
 
     /// A job has all its bytes, and another may draw on their source.
-    pub fn finish_drawing(&mut self, source: Source) {
-        self.drawing[source as usize] -= 1;
+    pub fn finish_fetching(&mut self, source: Source) {
+        self.fetching[source as usize] -= 1;
     }
 
     pub fn finish_job(&mut self) {
@@ -131,7 +131,7 @@ mod tests {
         assert_eq!(order(&mut queue), [urgent, early, blob]);
         queue.start_job(Source::Flash);
         assert_eq!(order(&mut queue), [blob]);
-        queue.finish_drawing(Source::Flash);
+        queue.finish_fetching(Source::Flash);
         assert_eq!((order(&mut queue).len(), queue.running()), (3, 1));
     }
 

@@ -14,8 +14,8 @@ pub struct Staging {
     idle: Vec<Workspace>,
     /// Blobs that a device has been given. They are freed once no pass is running, since unmapping memory stops a
     /// driver's uploads.
-    spent: Vec<Arc<Blob>>,
-    spent_bytes: u64,
+    retired: Vec<Arc<Blob>>,
+    retired_bytes: u64,
     devices: Vec<Arc<dyn DeviceStaging>>,
 }
 
@@ -50,20 +50,20 @@ impl Staging {
         std::mem::take(&mut self.idle)
     }
 
-    pub fn spent_bytes(&self) -> u64 {
-        self.spent_bytes
+    pub fn retired_bytes(&self) -> u64 {
+        self.retired_bytes
     }
 
-    pub fn keep_spent(&mut self, blob: Arc<Blob>) {
-        self.spent_bytes += blob.bytes.footprint();
-        self.spent.push(blob);
+    pub fn keep_retired(&mut self, blob: Arc<Blob>) {
+        self.retired_bytes += blob.bytes.footprint();
+        self.retired.push(blob);
     }
 
-    /// Takes up to `count` spent blobs off the books.
-    pub fn take_spent(&mut self, count: usize) -> Vec<Arc<Blob>> {
-        let spent = self.spent.split_off(self.spent.len().saturating_sub(count));
-        self.spent_bytes -= spent.iter().map(|blob| blob.bytes.footprint()).sum::<u64>();
-        spent
+    /// Takes up to `count` retired blobs off the books.
+    pub fn take_retired(&mut self, count: usize) -> Vec<Arc<Blob>> {
+        let retired = self.retired.split_off(self.retired.len().saturating_sub(count));
+        self.retired_bytes -= retired.iter().map(|blob| blob.bytes.footprint()).sum::<u64>();
+        retired
     }
 
     pub fn add_device(&mut self, device: Arc<dyn DeviceStaging>) {
