@@ -1,8 +1,11 @@
 //! Whether threads can start, where they run, and how long they have had.
 
-use std::{io, thread};
+use std::ffi::{CStr, c_void};
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::{io, ptr, thread};
 
-pub(crate) use std::thread::{JoinHandle, sleep};
+pub(crate) use std::thread::sleep;
 
 use rustix::time::{ClockId, clock_gettime};
 
@@ -18,8 +21,55 @@ pub(crate) fn can_start() -> bool {
     address_space::check(512 << 20).is_ok()
 }
 
-pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
-    thread::Builder::new().name(name.into()).spawn(work)
+/// Dropping it lets the thread run on.
+pub(crate) struct JoinHandle(libc::pthread_t);
+
+// SAFETY: any thread may join or detach another, and both take the handle by value.
+unsafe impl Send for JoinHandle {}
+// SAFETY: nothing is done through a shared reference.
+unsafe impl Sync for JoinHandle {}
+
+impl JoinHandle {
+    /// Fails if the thread panicked.
+    pub fn join(self) -> Result<(), ()> {
+        let mut panicked = ptr::null_mut();
+        // SAFETY: the thread has been neither joined nor detached.
+        unsafe { libc::pthread_join(ManuallyDrop::new(self).0, &raw mut panicked) };
+        if panicked.is_null() { Ok(()) } else { Err(()) }
+    }
+}
+
+impl Drop for JoinHandle {
+    fn drop(&mut self) {
+        // SAFETY: the thread has been neither joined nor detached.
+        unsafe { libc::pthread_detach(self.0) };
+    }
+}
+
+/// Starts a thread that outlives the caller's call. One of `std`'s maps a signal stack once it is running, and aborts
+/// the process if the address space has run out by then.
+pub(crate) fn spawn<F: FnOnce() + Send + 'static>(name: &'static CStr, work: F) -> io::Result<JoinHandle> {
+    extern "C" fn run<F: FnOnce()>(start: *mut c_void) -> *mut c_void {
+        // SAFETY: `spawn` made the box, and has left it to this thread.
+        let (_name, work) = *unsafe { Box::from_raw(start.cast::<(&CStr, F)>()) };
+        #[cfg(any(target_os = "linux", target_os = "android"))]
+        let _ = rustix::thread::set_name(_name);
+        ptr::without_provenance_mut(catch_unwind(AssertUnwindSafe(work)).is_err().into())
+    }
+    let (start, mut attributes, mut id) =
+        (Box::into_raw(Box::new((name, work))), MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: the attributes are initialised before they are used, and the box is freed by the thread or else here.
+    unsafe {
+        libc::pthread_attr_init(attributes.as_mut_ptr());
+        libc::pthread_attr_setstacksize(attributes.as_mut_ptr(), 2 << 20);
+        let error = libc::pthread_create(id.as_mut_ptr(), attributes.as_ptr(), run::<F>, start.cast());
+        libc::pthread_attr_destroy(attributes.as_mut_ptr());
+        if error != 0 {
+            drop(Box::from_raw(start));
+            return Err(io::Error::from_raw_os_error(error));
+        }
+        Ok(JoinHandle(id.assume_init()))
+    }
 }
 
 /// Runs `work` on each item, on threads of their own as far as they can start. Fails with the first failure.

@@ -112,7 +112,7 @@ pub struct Monitor {
 struct MonitorThread {
     signals: mpsc::Sender<Signal>,
     bell: Bell,
-    handle: JoinHandle<()>,
+    handle: JoinHandle,
 }
 
 impl Monitor {
@@ -127,7 +127,7 @@ impl Monitor {
         let (signals, received) = mpsc::channel();
         let sources = if config.system_signals { Sources::of_this_process() } else { Sources::default() };
         let runner = Runner::new(pager.clone(), config, sources, rung, received);
-        let handle = threads::spawn("paging-monitor", || runner.run())?;
+        let handle = threads::spawn(c"paging-monitor", || runner.run())?;
         Ok(Self { owner: Process::current(), thread: Some(MonitorThread { signals, bell, handle }) })
     }
 

@@ -27,7 +27,11 @@ impl Guard<'_> {
             ids.retain(|&id| mover.table[id].residence != Residence::Empty);
             let idle: Vec<_> = ids.extract_if(.., |&mut id| mover.table.is_idle(id)).collect();
             mover.empty(&idle);
-            mover.reclaim_later();
+        }
+        // The file never holds more than a quarter beyond its blocks, and so is not punched for each one that goes.
+        match self.store().filter(|store| store.dropped_bytes() > store.bytes() / 4) {
+            Some(store) => self.unlocked(|| store.reclaim()),
+            None => self.reclaim_later(),
         }
     }
 }

@@ -245,10 +245,10 @@ impl<'a> Guard<'a> {
             let engine = self.engine.clone();
             sync::spawn(name, move || work(&engine)).is_some()
         };
-        if start_worker && !start("paging-restore", Engine::work_until_idle) {
+        if start_worker && !start(c"paging-restore", Engine::work_until_idle) {
             self.engine.lock().workers.note_refusal();
         }
-        if start_upkeep && !start("paging-upkeep", Engine::upkeep) {
+        if start_upkeep && !start(c"paging-upkeep", Engine::upkeep) {
             self.engine.lock().upkeep.note_end();
         }
         drop(garbage);

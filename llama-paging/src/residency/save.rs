@@ -143,7 +143,7 @@ impl Guard<'_> {
             move || engine.work_through(&backlog)
         };
         self.unlocked(|| {
-            let helpers: Vec<_> = (0..helpers).filter_map(|_| sync::spawn("paging-save", work.clone())).collect();
+            let helpers: Vec<_> = (0..helpers).filter_map(|_| sync::spawn(c"paging-save", work.clone())).collect();
             work();
             let helpers_ended = helpers.into_iter().filter_map(|helper| helper.join().err()).count() == 0;
             let failure = backlog.lock().ok().filter(|_| helpers_ended).map(|mut backlog| backlog.failure.take());

@@ -53,7 +53,7 @@ impl State {
     /// Has the space of dropped slots given back to the file system in idle time. A hole takes milliseconds to make,
     /// and by then their neighbours may have gone too.
     pub(super) fn reclaim_later(&mut self) {
-        self.upkeep.requested |= self.settings.as_ref().is_some_and(|settings| settings.store.has_space_to_reclaim());
+        self.upkeep.requested |= self.settings.as_ref().is_some_and(|settings| settings.store.dropped_bytes() > 0);
     }
 
     /// Returns whether the caller is to start the thread.

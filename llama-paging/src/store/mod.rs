@@ -33,6 +33,7 @@ pub(crate) struct Store {
     space: Mutex<Space>,
     /// Ranges whose slots are gone. Punching is slow, so it is left to [`Store::reclaim`].
     dropped: Mutex<Vec<Range<u64>>>,
+    dropped_bytes: AtomicU64,
     /// Whether the file has to stay as it is, whatever slots are dropped.
     frozen: AtomicBool,
     bytes: AtomicU64,
@@ -85,6 +86,7 @@ impl Store {
             in_memory,
             space: Mutex::default(),
             dropped: Mutex::default(),
+            dropped_bytes: AtomicU64::new(0),
             frozen: AtomicBool::new(false),
             bytes: AtomicU64::new(0),
         })
@@ -161,6 +163,7 @@ impl Store {
         // A hole also covers the unused space between dropped blocks, so nothing may be written there meanwhile.
         let mut space = lock(&self.space);
         let mut dropped = std::mem::take(&mut *lock(&self.dropped));
+        self.dropped_bytes.fetch_sub(dropped.iter().map(|range| range.end - range.start).sum(), Relaxed);
         dropped.sort_unstable_by_key(|range| range.start);
         for run in dropped.chunk_by(|before, next| space.is_unused(before.end..next.start)) {
             self.punch(run[0].start..run[run.len() - 1].end);
@@ -168,8 +171,9 @@ impl Store {
         dropped.into_iter().for_each(|range| space.give_back(range));
     }
 
-    pub fn has_space_to_reclaim(&self) -> bool {
-        !lock(&self.dropped).is_empty()
+    /// What [`Store::reclaim`] would give back.
+    pub fn dropped_bytes(&self) -> u64 {
+        self.dropped_bytes.load(Relaxed)
     }
 
     /// Gives back all that no slot claims, such as what a process left when it was killed.
@@ -268,6 +272,7 @@ impl Slot {
 impl Drop for Slot {
     fn drop(&mut self) {
         self.store.bytes.fetch_sub(self.address.padded_len() as u64, Relaxed);
+        self.store.dropped_bytes.fetch_add(self.address.padded_len() as u64, Relaxed);
         lock(&self.store.dropped).push(self.address.range());
     }
 }
