@@ -22,6 +22,7 @@ pub(crate) fn can_start() -> bool {
 }
 
 /// Dropping it lets the thread run on.
+#[derive(Debug)]
 pub(crate) struct JoinHandle(libc::pthread_t);
 
 // SAFETY: any thread may join or detach another, and both take the handle by value.
