@@ -210,17 +210,20 @@ impl Guard<'_> {
         }
         self.costs.note_restore(format, bytes, on_core);
         self.timeline.record(Activity::Decode, layer, read_until.unwrap_or(start)..Instant::now(), bytes);
-        self.finish_job(units, outcome, &lossy);
+        self.note_outcome(units, outcome, &lossy);
         self.staging.unreserve(staging);
         workspace.into_iter().for_each(|workspace| self.staging.keep_workspace(workspace));
-        // Whoever waited for this job finds the work spaces gone from the books.
-        if self.evictions.is_running() || (self.queue.running() == 0 && self.table.totals().unfilled == 0) {
+        // A pass can go on already. Whoever waits for restoring to end finds the work spaces freed.
+        while self.staging.has_idle()
+            && (self.evictions.is_running() || (self.queue.running() == 1 && self.table.totals().unfilled == 0))
+        {
             let idle = self.staging.take_idle();
-            self.discard(idle);
+            self.unlocked(|| drop(idle));
         }
+        self.queue.finish_job();
     }
 
-    fn finish_job(&mut self, units: &Units, outcome: Result<Vec<u64>>, lossy: &[bool]) {
+    fn note_outcome(&mut self, units: &Units, outcome: Result<Vec<u64>>, lossy: &[bool]) {
         match outcome {
             Ok(checksums) => self.note_restored(units, &checksums, lossy),
             Err(error) => {
@@ -233,7 +236,6 @@ impl Guard<'_> {
                 mover.release(&units.ids().collect::<Vec<_>>());
             }
         }
-        self.queue.finish_job();
     }
 }
 

@@ -96,6 +96,7 @@ fn weights_are_held_once_and_given_back() {
         for round in 0..2 {
             let what = format!("{weights:?}, mmap {mmap}, round {round}, {size} bytes of weights");
             decode(&mut context(&model, context_params(256)), &tokens(1, 2));
+            pager.wait_until_restored().unwrap();
             assert!((size * 3 / 4..size * 5 / 4).contains(&held()), "{what}: {} held, {:?}", held(), pager.stats());
             pager.evict_to(0).unwrap();
             assert!(

@@ -46,6 +46,10 @@ impl Staging {
         self.idle.push(workspace);
     }
 
+    pub fn has_idle(&self) -> bool {
+        !self.idle.is_empty()
+    }
+
     pub fn take_idle(&mut self) -> Vec<Workspace> {
         std::mem::take(&mut self.idle)
     }
