@@ -41,7 +41,7 @@ pub(crate) struct Piece<'a> {
     pub end: usize,
     /// Whether they have to be complete by then.
     pub pinned: bool,
-    /// Whether restore threads are at work, with no core that compute leaves free.
+    /// Whether restore threads or an eviction are at work, with no core that compute leaves free.
     pub crowded: bool,
     /// It turns true if they should stop early.
     pub stop: Option<&'a AtomicBool>,
@@ -175,20 +175,20 @@ impl Pass {
     pub fn acquire(&mut self, first: usize, limit: usize) -> Result<Gate<'_>> {
         let engine = self.engine.clone();
         let mut state = engine.lock();
-        let end = if self.held {
-            self.end_of_held_piece(&state, limit)
-        } else {
+        if !self.held {
             state.wait_out_eviction();
             if !self.demand(&mut state, first)? {
                 return Ok(Gate::Undecided);
             }
-            self.pin_ready_steps(&mut state, limit)
-        };
+        }
+        // Such a piece is short already, and has to get somewhere. One that an eviction finds half pinned is not.
+        let begins_in_eviction = state.evictions.is_running();
+        let end =
+            if self.held { self.end_of_held_piece(&state, limit) } else { self.pin_ready_steps(&mut state, limit) };
         let has_pins = state.passes.get(self.id).pinned().next().is_some();
         let crowded = state.costs.compute_threads >= state.costs.cores
-            && (state.table.totals().unfilled > 0 || state.look_ahead());
-        // A piece that begins during an eviction is short already, and has to get somewhere.
-        let stop = (has_pins && !state.evictions.is_running()).then_some(&self.engine.stop_graphs);
+            && (state.evictions.is_running() || state.table.totals().unfilled > 0 || state.look_ahead());
+        let stop = (has_pins && !begins_in_eviction).then_some(&self.engine.stop_graphs);
         drop(state);
         self.running_since = Some((Instant::now(), thread_time()));
         Ok(Gate::Open(Piece { end, pinned: has_pins || end < limit, crowded, stop }))

@@ -280,6 +280,7 @@ impl Cache {
             let gate = pass.acquire(next, LAYERS).inspect_err(|error| assert!(!held, "a held pass failed: {error}"))?;
             let Gate::Open(Piece { end, stop, .. }) = gate else { unreachable!() };
             let piece = next..end;
+            assert!(held || stop.is_some() || piece.len() == 1, "no eviction could stop {piece:?}");
             for block in piece {
                 thread::yield_now();
                 check();
