@@ -77,7 +77,7 @@ impl Cgroup {
             return Watch::counters(&self.folder.join("memory.events"));
         }
         // Page cache can hold the usage at the limit, where no threshold is crossed but reclaim runs.
-        let thresholds = (1..=10).filter_map(|step| room.limit.checked_sub(step * room.reserve() * 3 / 4));
+        let thresholds = (1..=16).filter_map(|step| room.limit.checked_sub(step * room.reserve() * 3 / 8));
         let thresholds = thresholds.map(|bytes| ("memory.usage_in_bytes", bytes.to_string()));
         Watch::cgroup_events(&self.folder, thresholds.chain([("memory.pressure_level", "low".to_owned())]))
     }

@@ -28,7 +28,7 @@ impl Headroom {
 /// The machine's memory and the process's control groups. The default knows of neither.
 #[derive(Debug, Default)]
 pub(crate) struct SystemMemory {
-    meminfo: Option<PathBuf>,
+    proc: Option<PathBuf>,
     /// Those without a limit too, since one can be set later.
     pub cgroups: Vec<Cgroup>,
 }
@@ -36,12 +36,21 @@ pub(crate) struct SystemMemory {
 impl SystemMemory {
     /// `root` is `/`, or a folder that stands in for it.
     pub fn find(root: &Path) -> Self {
-        Self { meminfo: Some(root.join("proc/meminfo")), cgroups: Cgroup::all(root) }
+        Self { proc: Some(root.join("proc")), cgroups: Cgroup::all(root) }
     }
 
     /// Lines of `/proc/meminfo`, in bytes.
     pub fn meminfo<const N: usize>(&self, keys: [&str; N]) -> [Option<u64>; N] {
-        let text = self.meminfo.as_ref().and_then(|path| fs::read_to_string(path).ok()).unwrap_or_default();
+        self.sizes("meminfo", keys)
+    }
+
+    /// What this process holds that is not page cache.
+    pub fn own_bytes(&self) -> Option<u64> {
+        self.sizes("self/status", ["RssAnon"])[0]
+    }
+
+    fn sizes<const N: usize>(&self, file: &str, keys: [&str; N]) -> [Option<u64>; N] {
+        let text = self.proc.as_ref().and_then(|proc| fs::read_to_string(proc.join(file)).ok()).unwrap_or_default();
         keys.map(|key| Some(field(&text, key)? << 10))
     }
 

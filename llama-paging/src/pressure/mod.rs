@@ -22,7 +22,7 @@
 //! |---|---|
 //! | systemd's `MEMORY_PRESSURE_WATCH` | one step for each event; replaces PSI, and `/dev/null` turns PSI off |
 //! | PSI, of the system and of a limited cgroup v2 | one step for each 2 s in which tasks stalled for 150 ms |
-//! | the limits of the process's cgroup and its ancestors, v1 or v2 | keeps a tenth of the limit free, at most 512 MiB |
+//! | the limits of the process's cgroup and its ancestors, v1 or v2 | keeps a tenth of the limit free, at most 512 MiB, and what others will take in 60 ms at their rate |
 //! | `MemAvailable` | the same, for the whole machine |
 //!
 //! The monitor's thread sleeps until the kernel wakes it. It sets a timer only for the idle
@@ -30,6 +30,7 @@
 //! time: with none of the first three sources, or under a cgroup v2 `memory.max` with no
 //! `memory.high`. There it looks more often the less memory is free.
 
+mod growth;
 mod policy;
 mod runner;
 mod sources;

@@ -5,6 +5,7 @@ use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use super::MonitorConfig;
+use super::growth::Growth;
 use super::policy::{Decision, Observation, Policy, Signal};
 use super::sources::{SLOWEST_LOOK, Sources};
 use crate::os::threads;
@@ -18,6 +19,7 @@ pub(super) struct Runner {
     pager: Pager,
     policy: Policy,
     sources: Sources,
+    growth: Growth,
     bell: Watch,
     signals: Receiver<Signal>,
     /// The bound that the pager has been given.
@@ -26,10 +28,11 @@ pub(super) struct Runner {
 
 impl Runner {
     pub fn new(pager: Pager, config: MonitorConfig, sources: Sources, bell: Watch, signals: Receiver<Signal>) -> Self {
-        Self { pager, policy: Policy::new(config), sources, bell, signals, cap: None }
+        Self { pager, policy: Policy::new(config), sources, growth: Growth::default(), bell, signals, cap: None }
     }
 
     pub fn run(mut self) {
+        threads::wake_promptly();
         if let Err(error) = self.follow() {
             tracing::error!(%error, "the pressure monitor cannot wait for events, and stops");
         }
@@ -66,13 +69,14 @@ impl Runner {
         }
     }
 
-    fn observe(&self, start: Instant) -> Observation {
+    fn observe(&mut self, start: Instant) -> Observation {
         // A restore moves bytes from free to resident meanwhile. The lower figure counts none twice.
         let before = self.pager.stats().resident_bytes;
-        let headroom = self.sources.headroom();
+        let (headroom, own, now) = (self.sources.headroom(), self.sources.own_bytes(), start.elapsed());
         let stats = self.pager.stats();
         Observation {
-            now: start.elapsed(),
+            now,
+            expected_growth: headroom.zip(own).map_or(0, |(room, own)| self.growth.expected(now, room, own)),
             resident: stats.resident_bytes.min(before),
             working_set: stats.working_set_bytes.min(self.pager.budget().unwrap_or(u64::MAX)),
             idle_for: self.pager.idle_for(),

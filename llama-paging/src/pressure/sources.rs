@@ -70,6 +70,10 @@ impl Sources {
         self.memory.headroom()
     }
 
+    pub fn own_bytes(&self) -> Option<u64> {
+        self.memory.own_bytes()
+    }
+
     /// Whether an event is a stall that eviction can relieve. While much of the machine's memory is
     /// unused, a stall somewhere on it comes from another program's own limit.
     pub fn is_stall(&self, meaning: Meaning) -> bool {

@@ -52,12 +52,15 @@ pub(super) struct Observation {
     pub idle_for: Duration,
     /// Under the tightest limit, if any is known.
     pub headroom: Option<Headroom>,
+    /// What other programs will take of that before an eviction could end.
+    pub expected_growth: u64,
 }
 
 impl Observation {
     /// The most that the pager can hold and still leave this many reserves free.
     fn fits(&self, reserves: u64) -> u64 {
-        self.headroom.map_or(u64::MAX, |room| (self.resident + room.free).saturating_sub(reserves * room.reserve()))
+        let kept_free = |room: Headroom| reserves * room.reserve() + self.expected_growth;
+        self.headroom.map_or(u64::MAX, |room| (self.resident + room.free).saturating_sub(kept_free(room)))
     }
 }
 

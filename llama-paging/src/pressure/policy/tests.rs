@@ -19,6 +19,7 @@ struct World {
     resident: u64,
     limit: Option<u64>,
     others: u64,
+    expected_growth: u64,
     last: Decision,
     wake_at: Option<Duration>,
     evictions: u32,
@@ -34,6 +35,7 @@ impl World {
             resident: WORKING_SET,
             limit,
             others: 0,
+            expected_growth: 0,
             last: Decision::default(),
             wake_at: None,
             evictions: 0,
@@ -53,6 +55,7 @@ impl World {
                 working_set: WORKING_SET,
                 idle_for: self.now - self.last_decode,
                 headroom: self.limit.map(|limit| Headroom { limit, free: limit.saturating_sub(used) }),
+                expected_growth: self.expected_growth,
             };
             self.last = self.policy.decide(std::mem::take(&mut signals), &seen);
             assert_ne!(self.last.wake_in, Some(Duration::ZERO), "the monitor would spin");
@@ -137,6 +140,14 @@ fn a_growing_neighbour_is_given_room_step_by_step() {
     world.others_take(0);
     world.wait(60.0);
     assert_eq!((world.mib(), world.last.cap), (800, None));
+}
+
+#[test]
+fn a_fast_neighbour_is_given_room_before_it_reaches_the_reserve() {
+    let mut world = World::new(MonitorConfig::new(), Some(1000 * MIB));
+    world.expected_growth = 240 * MIB;
+    world.others_take(50);
+    assert_eq!(world.mib(), 510);
 }
 
 #[test]
@@ -248,7 +259,14 @@ fn trim_levels_grow_in_effect() {
 #[test]
 fn the_longest_settings_do_not_overflow() {
     let config = MonitorConfig::new().with_idle_timeout(Duration::MAX).with_calm_period(Duration::MAX);
-    let seen = Observation { now: seconds(9.0), resident: 8, working_set: 8, idle_for: seconds(1.0), headroom: None };
+    let seen = Observation {
+        now: seconds(9.0),
+        resident: 8,
+        working_set: 8,
+        idle_for: seconds(1.0),
+        headroom: None,
+        expected_growth: 0,
+    };
     assert_eq!(Policy::new(config).decide(&[STALL], &seen).cap, Some(6));
 }
 
