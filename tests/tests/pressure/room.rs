@@ -57,7 +57,8 @@ fn assert_lives_in_a_cgroup(program: impl Fn() -> Vec<f32>) {
         Ok(group) => group,
         // The harness captures `eprintln`, and this has to be seen.
         Err(error) => {
-            return writeln!(io::stderr(), "SKIPPED: this test needs the right to make a cgroup: {error}").unwrap();
+            _ = writeln!(io::stderr(), "SKIPPED: this test needs the right to make a cgroup: {error}");
+            return;
         }
     };
     let expected = format!("logits {}", digest(&program()));
