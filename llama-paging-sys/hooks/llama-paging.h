@@ -215,7 +215,10 @@ struct llama_paging_state_io {
 
 // The rest return false if they fail. `seq` must be one that the context has.
 
+// Passes what a save would, and aborts where a save would.
 bool llama_paging_export(struct llama_context * ctx, int32_t seq, const struct llama_paging_state_io * io);
+// Passes only the KV caches that are paged, in any state that they may be in.
+bool llama_paging_export_kv(struct llama_context * ctx, int32_t seq, const struct llama_paging_state_io * io);
 // These pass only recurrent state, and nothing if the model has none.
 bool llama_paging_export_recurrent(struct llama_context * ctx, int32_t seq, const struct llama_paging_state_io * io);
 bool llama_paging_import_recurrent(struct llama_context * ctx, int32_t seq, const struct llama_paging_state_io * io);

@@ -5,6 +5,7 @@
 #include "llama-model.h"
 #include "llama-paging-transaction.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <stdexcept>
 
@@ -51,7 +52,7 @@ llama_memory_i * recurrent_part(llama_context * ctx) {
     return llama_paging::recurrent_part(ctx->get_memory());
 }
 
-bool export_from(llama_memory_i * memory, int32_t seq, const llama_paging_state_io & io) {
+bool export_from(const llama_memory_i * memory, int32_t seq, const llama_paging_state_io & io) {
     return !memory || succeeds([&] {
         state_io writer(io);
         memory->state_write(writer, seq, 0);
@@ -78,6 +79,13 @@ const llama_paging::cache_record & cache_at(llama_context * ctx, size_t index) {
 
 bool llama_paging_export(llama_context * ctx, int32_t seq, const llama_paging_state_io * io) {
     return export_from(ctx->get_memory(), seq, *io);
+}
+
+bool llama_paging_export_kv(llama_context * ctx, int32_t seq, const llama_paging_state_io * io) {
+    return succeeds([&] {
+        const auto caches = paged_caches(ctx);
+        return std::all_of(caches.begin(), caches.end(), [&](const auto * cache) { return export_from(cache->cache, seq, *io); });
+    });
 }
 
 bool llama_paging_export_recurrent(llama_context * ctx, int32_t seq, const llama_paging_state_io * io) {

@@ -76,7 +76,7 @@ pub(super) unsafe fn restore(runtime: &Runtime, context: *mut llama_context, seq
         Ok(())
     };
     // SAFETY: the context is valid and not in use elsewhere. If the walk stops short, so will the work that this prepares for.
-    unsafe { walk(sys::llama_paging_export, context, sequence, &mut note) }?;
+    unsafe { walk(sys::llama_paging_export_kv, context, sequence, &mut note) }?;
     let units = paged
         .iter()
         .zip(ranges)

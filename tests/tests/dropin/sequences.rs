@@ -114,3 +114,22 @@ fn sequences_of_different_lengths_share_a_batch() {
         });
     }
 }
+
+/// Stock cannot save the whole of such a state, so the pager must not walk it to find the keys that a shift rewrites.
+#[test]
+fn a_shift_follows_a_rewind_of_shared_recurrent_state() {
+    let _exclusive = exclusive();
+    for unified in [true, false] {
+        assert_like_stock(format!("unified {unified}"), |evict| {
+            let model = load(small(Family::Lfm2));
+            let params = context_params(1024).with_n_seq_max(2).with_kv_unified(unified).with_n_rs_seq(3);
+            let mut context = context(&model, params);
+            decode(&mut context, &tokens(1, 20));
+            context.kv_cache_seq_cp(0, 1, None, None).unwrap();
+            assert_eq!(context.clear_kv_cache_seq(Some(0), Some(19), None), Ok(true));
+            context.kv_cache_seq_add(0, None, None, 7).unwrap();
+            evict();
+            decode_seq(&mut context, 0, &tokens(2, 3))
+        });
+    }
+}
