@@ -40,7 +40,7 @@ public:
     bool drop_overwritten(const llama_hparams & hparams);
 
     bool has_streams() const { return !streams.empty(); }
-    // Whether a micro-batch takes a cell that was in use.
+    // Whether a micro-batch takes a cell that was in use, or that a pending copy had yet to read.
     bool overwrites() const { return any_overwritten; }
     // The blocks of the cells that keep_slot kept, sorted.
     std::vector<uint32_t> blocks() const;

@@ -79,7 +79,7 @@ struct llama_paging_context {
 
 // What a micro-batch is about to overwrite, and a failure would have to put back.
 struct llama_paging_overwrites {
-    const void * const * caches; // those in which it takes cells that were in use
+    const void * const * caches; // those in which it takes cells whose data was still needed
     size_t               n_caches;
     size_t               recurrent_bytes;
     size_t               tokens_per_sequence;

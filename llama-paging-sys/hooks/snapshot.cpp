@@ -42,6 +42,9 @@ void cache_snapshot::keep_slot(const llama_kv_cache::slot_info & slot) {
         const uint32_t         stream = slot.strm[s];
         const llama_kv_cells & live   = (*parts.cells)[stream];
 
+        // After `restore` a copy is pending again, and reads cells of its source that have been freed since.
+        any_overwritten |= std::count(copies.ssrc.begin(), copies.ssrc.end(), stream) > 0;
+
         std::map<llama_seq_id, llama_pos> newest_overwritten;
         for (const uint32_t index : slot.idxs[s]) {
             cell & kept      = keep_cell(stream, index);

@@ -186,6 +186,23 @@ fn shifts_and_copies_stay_pending() {
     }
 }
 
+/// The batch takes cells that are free, but that the copy has yet to read once it is pending again.
+#[test]
+fn a_pending_copy_keeps_its_removed_source() {
+    let _exclusive = exclusive();
+    for family in [Family::Llama, Family::Gemma3, Family::Lfm2] {
+        let before = |context: &mut LlamaContext| {
+            start_three_sequences(context);
+            context.kv_cache_seq_rm(1, None, None).unwrap();
+            context.kv_cache_seq_cp(0, 1, None, None).unwrap();
+            context.kv_cache_seq_rm(0, None, None).unwrap();
+        };
+        let after = |context: &mut LlamaContext| (ask_all(context), state_bytes(context));
+        let (spec, params) = (spec(family), params().with_kv_unified(false));
+        Story { spec, params, before: &before, doomed: &long_batch, after: &after }.check(format!("{family:?}"));
+    }
+}
+
 #[test]
 fn earlier_embeddings_stay() {
     let _exclusive = exclusive();
