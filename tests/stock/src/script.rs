@@ -36,8 +36,9 @@ pub enum Verdict {
 
 /// The paged run's link to its pager.
 pub trait Judge {
-    /// Says who failed the last call, and what to do about it.
-    fn judge(&mut self) -> Verdict;
+    /// Says who failed the last call, and what to do about it. A script's last call may not be given up, because its
+    /// outputs show what the refusals before it have left.
+    fn judge(&mut self, may_give_up: bool) -> Verdict;
 
     /// Forgets the cause of a failure that was meant, so that no later call is blamed for it.
     fn dismiss(&mut self);
@@ -72,6 +73,7 @@ pub fn run(
         context: model.new_context(backend, setup.context_params()).unwrap(),
         lora,
         rng: SmallRng::seed_from_u64(!setup.spec.seed),
+        at_last_call: false,
         attempts: 0,
         given_up: Vec::new(),
         outputs: Vec::new(),
@@ -81,9 +83,10 @@ pub fn run(
     };
     after(line("load", ()));
     for index in 0..CALLS {
+        script.at_last_call = index == CALLS - 1;
         let line = match index {
             _ if setup.is_encoder() => script.encode(),
-            _ if index == 0 || index == CALLS - 1 => script.decode(),
+            _ if index == 0 || script.at_last_call => script.decode(),
             _ => script.call(),
         };
         after(format!("{line}; {}", script.view()));
@@ -120,6 +123,7 @@ struct Script<'a, 's> {
     context: LlamaContext<'a>,
     lora: Option<LlamaLoraAdapter>,
     rng: SmallRng,
+    at_last_call: bool,
     attempts: usize,
     given_up: Vec<usize>,
     /// The tokens of the last batch that have logits, or an encoder's sequences that have embeddings.
@@ -174,7 +178,7 @@ impl<'a> Script<'a, '_> {
         loop {
             let result = call(&mut self.context);
             let verdict = match &mut self.side {
-                Side::Paged(judge) if result.is_err() => judge.judge(),
+                Side::Paged(judge) if result.is_err() => judge.judge(!self.at_last_call),
                 _ => Verdict::LikeStock,
             };
             if verdict == Verdict::LikeStock {

@@ -101,13 +101,13 @@ struct Refusals<'a> {
 
 impl Judge for Refusals<'_> {
     /// Only a budget under the least may refuse a call, and the error names a budget that works.
-    fn judge(&mut self) -> Verdict {
+    fn judge(&mut self, may_give_up: bool) -> Verdict {
         let Some(error) = self.pager.take_error() else { return Verdict::LikeStock };
         let PagerError::BudgetTooSmall { budget, least } = error else { panic!("the call failed: {error}") };
         println!("    refused at {budget}, for {least}");
         assert!(budget < least && least <= self.pager.least_budget(), "{error}, and least_budget disagrees");
         self.count += 1;
-        if !self.rng.random_bool(self.retries) {
+        if may_give_up && !self.rng.random_bool(self.retries) {
             return Verdict::GiveUp;
         }
         self.pager.set_budget(Some(least)).unwrap();
@@ -188,7 +188,9 @@ fn refused_calls_are_given_up_in_every_family() {
         Some(&family) => Setup::new(family, seed),
         None => Setup::new(Family::Lfm2, seed).with_snapshots(3),
     };
-    assert!(check(seeds(40..53).map(setup), true, 0.3, change_budgets_between_calls) > 0, "nothing was refused");
+    // In seed 986, every decode is refused.
+    let setups = seeds(40..53).chain([986]).map(setup);
+    assert!(check(setups, true, 0.3, change_budgets_between_calls) > 0, "nothing was refused");
 }
 
 #[test]
