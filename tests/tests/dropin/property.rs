@@ -188,8 +188,13 @@ fn refused_calls_are_given_up_in_every_family() {
         Some(&family) => Setup::new(family, seed),
         None => Setup::new(Family::Lfm2, seed).with_snapshots(3),
     };
-    // In seed 986, every decode is refused.
-    let setups = seeds(40..53).chain([986]).map(setup);
+    assert!(check(seeds(40..53).map(setup), true, 0.3, change_budgets_between_calls) > 0, "nothing was refused");
+}
+
+/// Only the retry of the last call leaves an output to compare.
+#[test]
+fn every_decode_is_refused() {
+    let setups = [Setup::new(Family::Lfm2, 986).with_snapshots(3)].into_iter();
     assert!(check(setups, true, 0.3, change_budgets_between_calls) > 0, "nothing was refused");
 }
 
