@@ -15,11 +15,18 @@ build:
 demo: build
 	@scripts/demo.sh "$(CLI)" $(ARGS)
 
-# ARGS go to `cargo test`. Set LLAMA_PAGING_TEST_MODEL to use a copy of the model that you already have.
+# ARGS go to `cargo test`. Set LLAMA_PAGING_TEST_MODEL to use a copy of the model that you already have, and
+# LLAMA_PAGING_TEST_BACKEND to use another plug-in on the system's driver.
+# llama.cpp takes a Vulkan device on the CPU only if it is named.
 test:
 	@scripts/setup.sh test
 	$(CARGO) test $(BUILD) --no-run
 	model=$${LLAMA_PAGING_TEST_MODEL:-$$("$(CLI)" fetch --hf $(TEST_MODEL))} && \
+	backend=$${LLAMA_PAGING_TEST_BACKEND:-$$(scripts/build-backend.sh vulkan)} && \
+	if [ -z "$$LLAMA_PAGING_TEST_BACKEND$$VK_ICD_FILENAMES" ]; then \
+		VK_ICD_FILENAMES=$$(scripts/lavapipe.sh) && export VK_ICD_FILENAMES; \
+	fi && \
+	LLAMA_PAGING_TEST_BACKEND=$$(realpath "$$backend") GGML_VK_VISIBLE_DEVICES=$${GGML_VK_VISIBLE_DEVICES:-0} \
 	LLAMA_PAGING_TEST_MODEL=$$(realpath "$$model") $(CARGO) test $(BUILD) $(ARGS) && \
 	examples/android/run.sh "$$model"
 

@@ -1,8 +1,8 @@
 #!/bin/sh
-# Installs what is missing for one job, on Debian or Ubuntu: setup.sh build|test|lint
+# Installs what is missing for one job, on Debian or Ubuntu: setup.sh build|test|lint|vulkan
 set -eu
 
-job=${1:?usage: setup.sh build|test|lint}
+job=${1:?usage: setup.sh build|test|lint|vulkan}
 missing=
 
 has() { command -v "$1" >/dev/null 2>&1; }
@@ -45,6 +45,12 @@ if [ "$job" = test ]; then
     need default-jdk-headless "runs the JNI example" has javac
     need ccache "lets the packaging test reuse the objects of llama.cpp" has ccache
     need patch "applies the patches in the upgrade script" has patch
+fi
+
+if [ "$job" = test ] || [ "$job" = vulkan ]; then
+    need glslc "compiles the shaders of llama.cpp's Vulkan back end" has glslc
+    need libvulkan-dev "links that back end" any_exists /usr/lib*/libvulkan.so /usr/lib/*/libvulkan.so
+    need spirv-headers "compiles that back end" any_exists /usr/include/spirv/unified1/spirv.hpp
 fi
 
 if [ -n "$missing" ]; then

@@ -1,9 +1,11 @@
 // The hook table, and the ggml side of the hooks.
 #include "llama-paging-ggml.h"
 
+#include "ggml-backend-impl.h"
 #include "ggml-cpu.h"
 #include "ggml-impl.h"
 #include "llama-paging-cpu.h"
+#include "llama-paging-device.h"
 #include "llama-paging-state.h"
 #include "llama-paging-transaction.h"
 
@@ -21,6 +23,8 @@ namespace llama_paging {
 
 namespace {
 
+thread_local bool allocating_scratch = false;
+
 // The CPU back end frees its work buffer before it asks for a larger one, and cannot recover if that throws.
 bool work_buffer_fits(ggml_backend_t backend, const ggml_cgraph * graph) {
     if (!hooks()->address_space_is_limited() || !ggml_backend_is_cpu(backend)) {
@@ -36,8 +40,32 @@ const llama_paging_hooks * hooks() {
     return installed.load(std::memory_order_acquire);
 }
 
-bool can_allocate(ggml_backend_buffer_type_t buft, size_t bytes) {
-    return !hooks() || !ggml_backend_buft_is_host(buft) || hooks()->can_allocate(bytes);
+scratch_scope::scratch_scope() {
+    allocating_scratch = true;
+}
+
+scratch_scope::~scratch_scope() {
+    allocating_scratch = false;
+}
+
+ggml_backend_buffer_t alloc_buffer(ggml_backend_buffer_type_t buft, size_t size) {
+    if (hooks() && ggml_backend_buft_is_host(buft)) {
+        if (!hooks()->can_allocate(size)) {
+            return nullptr;
+        }
+    } else if (allocating_scratch && (record_under_construction() || transaction::current())) {
+        const failure_watch   watch;
+        ggml_backend_buffer_t buffer = hooks()->alloc_scratch(buft, size);
+        if (buffer || watch.failed()) {
+            return buffer;
+        }
+    }
+    return buft->iface.alloc_buffer(buft, size);
+}
+
+bool is_paged(const ggml_tensor * tensor) {
+    ggml_backend_buffer_t buffer = tensor->view_src ? tensor->view_src->buffer : tensor->buffer;
+    return hooks() && buffer && buffer->usage != GGML_BACKEND_BUFFER_USAGE_COMPUTE && hooks()->is_paged(buffer);
 }
 
 void check_scheduler_fits(size_t graph_size, size_t inputs_per_split) {
@@ -72,15 +100,16 @@ bool tensor_memset(ggml_tensor * tensor, uint8_t value, size_t offset, size_t si
 }
 
 bool tensor_copy(const ggml_tensor * src, ggml_tensor * dst) {
-    return defer_copy(src, dst) || (hooks() && hooks()->tensor_copy(src, dst));
+    return defer_copy(src, dst) || (hooks() && (hooks()->tensor_copy(src, dst) || copy_between_devices(src, dst)));
 }
 
 bool graph_allocated(const ggml_cgraph * graph) {
-    transaction * call = transaction::current();
-    if (!call || hooks()->graph_allocated(graph->nodes, size_t(graph->n_nodes), graph->leafs, size_t(graph->n_leafs))) {
+    if (!hooks() || hooks()->graph_allocated(graph->nodes, size_t(graph->n_nodes), graph->leafs, size_t(graph->n_leafs))) {
         return true;
     }
-    call->note_refusal();
+    if (transaction * call = transaction::current()) {
+        call->note_refusal();
+    }
     return false;
 }
 
@@ -93,7 +122,7 @@ pass::~pass() {
 
 void pass::add_split(const ggml_cgraph * graph) {
     first_steps.push_back(splits.empty() ? 0 : first_steps.back() + 1 + splits.back().n_nodes);
-    splits.push_back({ nullptr, 0, graph->nodes, size_t(graph->n_nodes) });
+    splits.push_back({ nullptr, 0, graph->nodes, size_t(graph->n_nodes), graph->uid });
 }
 
 void pass::add_input(ggml_tensor * source, ggml_tensor * copy) {

@@ -3,6 +3,8 @@
 
 #include "llama-paging.h"
 
+#include <cstdio>
+#include <exception>
 #include <vector>
 
 namespace llama_paging {
@@ -13,12 +15,35 @@ const llama_paging_hooks * hooks();
 // Each patched file names itself here from one cheap function, for llama_paging_missing_patch.
 void probe(const char * file);
 
-// Whether ggml may go on to allocate. It does not check all of its allocations, and aborts when others fail.
-bool can_allocate(ggml_backend_buffer_type_t buft, size_t bytes);
-// Throws std::bad_alloc if not.
+// Runs `work`, and gives NULL or the message of its exception.
+template <typename Work> const char * catch_message(Work work) {
+    thread_local char message[256];
+    try {
+        work();
+        return nullptr;
+    } catch (const std::exception & error) {
+        snprintf(message, sizeof(message), "%s", error.what());
+        return message;
+    }
+}
+
+// Throws std::bad_alloc unless a scheduler fits. ggml does not check its allocations for one.
 void check_scheduler_fits(size_t graph_size, size_t inputs_per_split);
 
-void buffer_freed(ggml_backend_buffer_t buffer);
+// While one lasts, the buffers that this thread allocates are a scheduler's compute buffers.
+class scratch_scope {
+public:
+    scratch_scope();
+    scratch_scope(const scratch_scope &) = delete;
+    ~scratch_scope();
+};
+
+// NULL if there is no memory.
+ggml_backend_buffer_t alloc_buffer(ggml_backend_buffer_type_t buft, size_t size);
+void                  buffer_freed(ggml_backend_buffer_t buffer);
+
+// Whether the tensor's bytes are to be reached only through the hooks below.
+bool is_paged(const ggml_tensor * tensor);
 
 // Each returns true if it has taken over ggml's function of the same name.
 bool buffer_clear(ggml_backend_buffer_t buffer, uint8_t value);

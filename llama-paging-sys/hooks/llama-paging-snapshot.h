@@ -4,7 +4,9 @@
 #include "llama-memory-recurrent.h"
 #include "llama-paging-context.h"
 
+#include <bitset>
 #include <list>
+#include <map>
 #include <optional>
 #include <unordered_map>
 
@@ -55,7 +57,11 @@ private:
         bool                      overwritten = false;
     };
 
-    cell & keep_cell(uint32_t stream, uint32_t index);
+    // Null if the cell was empty.
+    cell * keep_cell(uint32_t stream, uint32_t index);
+
+    // The cells that may have changed, by block. Most were empty, and `cells` holds only the others.
+    std::map<uint32_t, std::bitset<LLAMA_PAGING_BLOCK_TOKENS>> touched;
 
     std::vector<uint32_t>              heads;
     llama_kv_cache::stream_copy_info   copies;

@@ -39,6 +39,7 @@ struct llama_paging_split {
     size_t                            n_inputs;
     struct ggml_tensor * const *      nodes;
     size_t                            n_nodes;
+    uint64_t                          uid; // it changes whenever the scheduler splits a graph
 };
 
 // Why memory is left as stock llama.cpp holds it.
@@ -121,6 +122,8 @@ struct llama_paging_hooks {
     uint64_t (*failures)(void);
     // Counts a failure that the C++ side has found.
     void (*fail)(enum llama_paging_failure what);
+    // Counts an exception that has ended a decode.
+    void (*caught)(const char * what);
 
     // Whether the process has a limit on its address space.
     bool (*address_space_is_limited)(void);
@@ -137,6 +140,8 @@ struct llama_paging_hooks {
     // tensors to stock, for the reason that is put in `why`.
     ggml_backend_buffer_t (*alloc_weights)(const void * model, ggml_backend_buffer_type_t buft, const struct llama_paging_weight * weights, size_t n, enum llama_paging_unpaged * why);
     ggml_backend_buffer_t (*alloc_kv)(const void * cache, ggml_backend_buffer_type_t buft, const struct llama_paging_kv * tensors, size_t n);
+    // A compute buffer that has no memory until graph_allocated. NULL without a failure leaves it to stock.
+    ggml_backend_buffer_t (*alloc_scratch)(ggml_backend_buffer_type_t buft, size_t size);
     // All of a model's buffers exist.
     void (*model_loaded)(void);
     // The owner is a buffer or a context, and the note lasts until that is freed.
@@ -201,6 +206,31 @@ const char * llama_paging_missing_patch(void);
 
 // Waits for the other threads that work on the node.
 void llama_paging_barrier(const struct llama_paging_thread * thread);
+
+// Those of the following that return a string give NULL, or the message of an exception. It lasts until this thread's
+// next call.
+
+// Follows the calls into the device's back ends from now on, which the next three rely on.
+const char * llama_paging_device_watch(ggml_backend_dev_t device);
+// Whether any of its back ends may have work running.
+bool llama_paging_device_is_busy(ggml_backend_dev_t device);
+// Waits for that work, and lets none begin until this thread resumes the device, which it must do even after a failure.
+const char * llama_paging_device_pause(ggml_backend_dev_t device);
+void         llama_paging_device_resume(ggml_backend_dev_t device);
+
+// Bytes of a buffer: `count` runs of `len` bytes, `stride` apart. In host memory the runs are packed together.
+struct llama_paging_strips {
+    size_t offset, len, count, stride;
+};
+
+// A back end's own buffers, which no hook hears of. The first two set `buffer` to NULL if the back end refuses.
+const char * llama_paging_buffer_alloc(ggml_backend_buffer_type_t buft, size_t len, ggml_backend_buffer_t * buffer);
+const char * llama_paging_buffer_import(ggml_backend_dev_t device, void * memory, size_t len, ggml_backend_buffer_t * buffer);
+const char * llama_paging_buffer_free(ggml_backend_buffer_t buffer);
+const char * llama_paging_buffer_write(ggml_backend_buffer_t buffer, struct llama_paging_strips to, const uint8_t * data);
+const char * llama_paging_buffer_read(ggml_backend_buffer_t buffer, struct llama_paging_strips from, uint8_t * data);
+const char * llama_paging_buffer_zero(ggml_backend_buffer_t buffer, size_t offset, size_t len);
+const char * llama_paging_buffer_copy(ggml_backend_buffer_t from, ggml_backend_buffer_t to, size_t len);
 
 // Takes the context last given to llama_n_ctx on this thread, or NULL. llama-cpp-2 keeps its pointer private.
 struct llama_context * llama_paging_take_last_context(void);

@@ -25,13 +25,17 @@ void cache_snapshot::keep_streams(std::optional<uint32_t> only) {
     }
 }
 
-cache_snapshot::cell & cache_snapshot::keep_cell(uint32_t stream, uint32_t index) {
+cache_snapshot::cell * cache_snapshot::keep_cell(uint32_t stream, uint32_t index) {
     const llama_kv_cells & live = (*parts.cells)[stream];
-    const auto [kept, is_new]   = cells.try_emplace(uint64_t(stream) * live.size() + index);
-    if (is_new && !live.is_empty(index)) {
-        kept->second = { live.pos_get(index), live.ext_get(index), live.seq_get_all(index) };
+    const uint64_t         key  = uint64_t(stream) * live.size() + index;
+
+    auto is_touched = touched[uint32_t(key / LLAMA_PAGING_BLOCK_TOKENS)][key % LLAMA_PAGING_BLOCK_TOKENS];
+    if (!is_touched && !live.is_empty(index)) {
+        cells[key] = { live.pos_get(index), live.ext_get(index), live.seq_get_all(index) };
     }
-    return kept->second;
+    is_touched      = true;
+    const auto kept = cells.find(key);
+    return kept == cells.end() ? nullptr : &kept->second;
 }
 
 void cache_snapshot::keep_slot(const llama_kv_cache::slot_info & slot) {
@@ -47,9 +51,9 @@ void cache_snapshot::keep_slot(const llama_kv_cache::slot_info & slot) {
 
         std::map<llama_seq_id, llama_pos> newest_overwritten;
         for (const uint32_t index : slot.idxs[s]) {
-            cell & kept      = keep_cell(stream, index);
-            kept.overwritten = kept.pos != -1;
-            any_overwritten |= kept.overwritten;
+            if (cell * kept = keep_cell(stream, index)) {
+                kept->overwritten = any_overwritten = true;
+            }
             if (!live.is_empty(index)) {
                 llama_pos & newest = newest_overwritten[live.seq_get(index)];
                 newest             = std::max(newest, live.pos_get(index));
@@ -69,15 +73,17 @@ void cache_snapshot::keep_slot(const llama_kv_cache::slot_info & slot) {
 
 void cache_snapshot::restore() {
     const uint32_t size = parts.cache->get_size();
+    for (const auto & [block, is_touched] : touched) {
+        for (uint32_t within = 0; within < is_touched.size(); ++within) {
+            const uint64_t key = uint64_t(block) * is_touched.size() + within;
+            if (is_touched[within] && !(*parts.cells)[key / size].is_empty(key % size)) {
+                (*parts.cells)[key / size].rm(key % size);
+            }
+        }
+    }
     for (const auto & [key, kept] : cells) {
         llama_kv_cells & live  = (*parts.cells)[key / size];
         const uint32_t   index = key % size;
-        if (!live.is_empty(index)) {
-            live.rm(index);
-        }
-        if (kept.pos == -1) {
-            continue;
-        }
         live.pos_set(index, kept.pos);
         live.ext_set(index, kept.ext);
         for (llama_seq_id seq = 0; seq < LLAMA_MAX_SEQ; ++seq) {
@@ -113,11 +119,9 @@ bool cache_snapshot::drop_overwritten(const llama_hparams & hparams) {
 
 std::vector<uint32_t> cache_snapshot::blocks() const {
     std::vector<uint32_t> blocks;
-    for (const auto & entry : cells) {
-        blocks.push_back(uint32_t(entry.first / LLAMA_PAGING_BLOCK_TOKENS));
+    for (const auto & entry : touched) {
+        blocks.push_back(entry.first);
     }
-    std::sort(blocks.begin(), blocks.end());
-    blocks.erase(std::unique(blocks.begin(), blocks.end()), blocks.end());
     return blocks;
 }
 

@@ -35,6 +35,9 @@ int catching(const failure_watch & watch, const std::function<int()> & work) {
         return NO_MEMORY;
     } catch (const std::exception & error) {
         LLAMA_LOG_ERROR("llama_paging: %s\n", error.what());
+        if (!watch.failed()) {
+            hooks()->caught(error.what());
+        }
         return NO_MEMORY;
     }
 }
@@ -235,6 +238,8 @@ bool transaction::before_inputs(const llama_ubatch & ubatch, uint32_t n_batch_to
 void transaction::before_pass(bool may_fail) {
     if (!updating && recurrent && recurrent->bytes_to_keep() > 0) {
         if (may_fail || !is_last) {
+            // A GPU may still be at work on the micro-batch before.
+            ggml_backend_sched_synchronize(record.ctx->get_sched());
             recurrent->keep_rows();
         } else {
             irreversible = true;

@@ -43,6 +43,8 @@ pub struct PagerConfig {
     pub(crate) cache_dir: PathBuf,
     pub(crate) conversation_dir: Option<PathBuf>,
     pub(crate) budget: Option<u64>,
+    pub(crate) device_budget: Option<u64>,
+    pub(crate) unified_memory: bool,
     pub(crate) system_bound: bool,
     pub(crate) disk_quota: Option<u64>,
     pub(crate) kv_codec: KvCodec,
@@ -62,6 +64,8 @@ impl PagerConfig {
             cache_dir: cache_dir.as_ref().to_owned(),
             conversation_dir: None,
             budget: None,
+            device_budget: None,
+            unified_memory: false,
             system_bound: true,
             disk_quota: None,
             kv_codec: KvCodec::Exact,
@@ -83,6 +87,18 @@ impl PagerConfig {
     /// Bounds resident bytes from loading on. See [`Pager::set_budget`](crate::Pager::set_budget).
     pub fn with_budget(self, bytes: u64) -> Self {
         Self { budget: Some(bytes), ..self }
+    }
+
+    /// Bounds device memory from loading on. See [`Pager::set_device_budget`](crate::Pager::set_device_budget).
+    pub fn with_device_budget(self, bytes: u64) -> Self {
+        Self { device_budget: Some(bytes), ..self }
+    }
+
+    /// Whether a GPU that shares the system's RAM computes on the pager's own pages, which flash is then read straight
+    /// into. Metal is paged only with this on, and that has not been run on a Mac. Off by default. A discrete card
+    /// ignores it.
+    pub fn with_unified_memory(self, unified_memory: bool) -> Self {
+        Self { unified_memory, ..self }
     }
 
     /// Whether the pager keeps to the RAM that the system and the process's cgroups have left, and streams what does
@@ -139,6 +155,7 @@ impl fmt::Debug for PagerConfig {
         f.debug_struct("PagerConfig")
             .field("cache_dir", &self.cache_dir)
             .field("budget", &self.budget)
+            .field("device_budget", &self.device_budget)
             .field("kv_codec", &self.kv_codec)
             .finish_non_exhaustive()
     }

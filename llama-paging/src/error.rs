@@ -30,6 +30,9 @@ pub enum PagerError {
     /// A compute device failed.
     #[error("the device failed: {0}")]
     Device(String),
+    /// llama.cpp threw an exception during a decode, as a back end does when the card has no room for its own pools.
+    #[error("llama.cpp failed: {0}")]
+    Exception(String),
     /// One pager serves the whole process, and there is one already.
     #[error("another Pager is alive in this process: clone it, or drop it first")]
     AlreadyExists,

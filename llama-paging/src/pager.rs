@@ -9,6 +9,7 @@ use crate::config::PagerConfig;
 use crate::conversation::{Conversations, Folder};
 use crate::error::{PagerError, Result};
 use crate::hooks::{self, Runtime};
+use crate::layout::Pool;
 use crate::os::SystemMemory;
 use crate::residency::{Engine, Settings};
 use crate::stats::{EvictReport, LayerMap, Stats, TimelineSpan, Unpaged};
@@ -23,8 +24,9 @@ const IDLE: Duration = Duration::from_millis(200);
 /// it is alive. Clones are the same pager, and any thread may use one at any time. Once the last
 /// clone is dropped nothing more is evicted, and what was is still restored when it is needed.
 ///
-/// Any thread may call `exit` at any moment, though not a signal handler. In a forked child, what was made before the fork can only be dropped: its calls
-/// fail with [`PagerError::Forked`], or report nothing. The child may make a pager of its own.
+/// Any thread may call `exit` at any moment, though not a signal handler. In a forked child, what was made before the
+/// fork can only be dropped: its calls fail with [`PagerError::Forked`], or report nothing. The child may make a pager
+/// of its own.
 ///
 /// ```no_run
 /// use llama_paging::llama_backend::LlamaBackend;
@@ -94,9 +96,9 @@ impl Pager {
         if self.0.runtime.is_inherited() { T::default() } else { read(self.0.runtime) }
     }
 
-    /// The largest piece of memory that is not paged, if that is what keeps the process above `target`.
-    fn unpaged_beyond(&self, resident: u64, target: u64) -> Option<PagerError> {
-        let notes = self.unpaged();
+    /// The largest piece of memory that is not paged, if that is what keeps `pool` above `target`.
+    fn unpaged_beyond(&self, pool: Pool, resident: u64, target: u64) -> Option<PagerError> {
+        let notes = self.0.runtime.unpaged(pool);
         let is_beyond = resident + notes.iter().map(|note| note.bytes).sum::<u64>() > target;
         let Unpaged { bytes, reason } = notes.into_iter().max_by_key(|note| note.bytes).filter(|_| is_beyond)?;
         Some(PagerError::NotPageable { bytes, reason })
@@ -124,14 +126,28 @@ impl Pager {
     /// A full disk is in [`EvictReport::shortfall`], since the rest
     /// of the memory is given back all the same.
     pub fn evict_to(&self, bytes: u64) -> Result<EvictReport> {
-        let mut report = self.engine()?.evict_to(bytes)?;
-        report.shortfall = report.shortfall.or_else(|| self.unpaged_beyond(report.resident_after, bytes));
+        let mut report = self.engine()?.evict_to(Pool::Total, bytes)?;
+        report.shortfall = report.shortfall.or_else(|| self.unpaged_beyond(Pool::Total, report.resident_after, bytes));
+        Ok(report)
+    }
+
+    /// Gives device memory back until at most `bytes` are held, over all devices, and leaves the host's as it is.
+    ///
+    /// What leaves a discrete card is kept in RAM for a quick return, as far as the budget and the system have room.
+    /// The rest goes to flash, as does what leaves a device that shares the system's RAM.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Pager::evict_to`].
+    pub fn evict_device_to(&self, bytes: u64) -> Result<EvictReport> {
+        let mut report = self.engine()?.evict_to(Pool::Device, bytes)?;
+        report.shortfall = report.shortfall.or_else(|| self.unpaged_beyond(Pool::Device, report.device_after, bytes));
         Ok(report)
     }
 
     /// Starts restoring everything, as far as the budget allows, and returns at once.
     pub fn prefetch(&self) {
-        self.engine().into_iter().for_each(Engine::prefetch);
+        self.engine().into_iter().for_each(|engine| engine.prefetch(Pool::Total));
     }
 
     /// Like [`Pager::prefetch`], and waits for it to finish or be cancelled by an eviction.
@@ -144,6 +160,7 @@ impl Pager {
     }
 
     /// Writes all KV that has changed to flash now, so that the next eviction need not.
+    /// It also frees the memory that a card has kept from cleared KV.
     ///
     /// # Errors
     ///
@@ -162,25 +179,44 @@ impl Pager {
     /// [`PagerError::BudgetTooSmall`] if it could not run even the smallest batch so far. The old budget stays.
     /// [`Pager::least_budget`] is never too small. Below that, a batch that needs more fails, and smaller ones work.
     pub fn set_budget(&self, bytes: Option<u64>) -> Result<EvictReport> {
-        self.engine()?.set_budget(bytes)
+        self.engine()?.set_budget(Pool::Total, bytes)
     }
 
-    /// A second bound, for memory pressure, which rises by itself to whatever a decode needs.
-    pub(crate) fn set_pressure_bound(&self, bytes: Option<u64>) -> Result<EvictReport> {
-        self.engine()?.set_pressure_bound(bytes)
+    /// Like [`Pager::set_budget`], for the part of the resident bytes that is on devices. Both budgets hold at once.
+    ///
+    /// Layers that a discrete card has no room for stream from RAM, or from flash if RAM has none either.
+    ///
+    /// # Errors
+    ///
+    /// [`PagerError::BudgetTooSmall`], which [`Pager::least_device_budget`] never is.
+    pub fn set_device_budget(&self, bytes: Option<u64>) -> Result<EvictReport> {
+        self.engine()?.set_budget(Pool::Device, bytes)
     }
 
     /// The budget that was set.
     #[must_use]
     pub fn budget(&self) -> Option<u64> {
-        self.report(|runtime| runtime.engine.app_budget())
+        self.report(|runtime| runtime.engine.app_budget(Pool::Total))
+    }
+
+    /// The device budget that was set.
+    #[must_use]
+    pub fn device_budget(&self) -> Option<u64> {
+        self.report(|runtime| runtime.engine.app_budget(Pool::Device))
     }
 
     /// A budget that is enough for every batch that the parameters of the live contexts allow: the largest tensor, or
-    /// one layer's KV for a full context, with the largest compute buffers. Small batches need far less.
+    /// one layer's KV for a full context, with the largest compute buffers. On llama.cpp's GPU back ends it has both two
+    /// layers' weights and that KV. Small batches need far less.
     #[must_use]
     pub fn least_budget(&self) -> u64 {
-        self.report(|runtime| runtime.engine.least_budget())
+        self.report(|runtime| runtime.engine.least_budget(Pool::Total))
+    }
+
+    /// Like [`Pager::least_budget`], for [`Pager::set_device_budget`].
+    #[must_use]
+    pub fn least_device_budget(&self) -> u64 {
+        self.report(|runtime| runtime.engine.least_budget(Pool::Device))
     }
 
     /// The time since the last decode ended. Zero while one runs.
@@ -207,7 +243,7 @@ impl Pager {
     /// The memory that cannot be paged, and why.
     #[must_use]
     pub fn unpaged(&self) -> Vec<Unpaged> {
-        self.report(Runtime::unpaged)
+        self.report(|runtime| runtime.unpaged(Pool::Total))
     }
 
     /// Where each layer's weights and KV blocks are, in forward-pass order.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::error::PagerError;
-use crate::layout::Layer;
+use crate::layout::{Footprint, Layer, Pool};
 use crate::planner::Tier;
 
 /// Where the memory is now, and what moving it has cost since the pager was made.
@@ -16,14 +16,18 @@ pub struct Stats {
     pub weight_bytes: u64,
     /// Resident KV.
     pub kv_bytes: u64,
-    /// The compressed tier.
+    /// The compressed tier, and the copies that RAM holds for a card.
     pub compressed_bytes: u64,
-    /// Compute buffers, staging buffers, and the copies of KV that let a running call be taken back.
+    /// Compute buffers, staging buffers, the copies of KV that let a running call be taken back, and a card's memory
+    /// that cleared KV has left for the next tokens.
     pub scratch_bytes: u64,
     /// File contents held in RAM. Reads and writes leave none, so this is the store when it is on tmpfs.
     pub page_cache_bytes: u64,
     /// The weights and KV of `resident_bytes` that are on a device.
     pub device_bytes: u64,
+    /// The part of `scratch_bytes` that is on a device. A device's target and budget bound the sum of this and
+    /// `device_bytes`.
+    pub device_scratch_bytes: u64,
     /// What would be resident with everything restored.
     pub working_set_bytes: u64,
     /// Weights and KV that only flash holds, at their resident size.
@@ -50,6 +54,10 @@ pub struct EvictReport {
     pub resident_before: u64,
     /// [`Stats::resident_bytes`] at the end. Norms and biases, a few hundred KiB, always stay.
     pub resident_after: u64,
+    /// [`Stats::device_bytes`] and [`Stats::device_scratch_bytes`] together, at the start.
+    pub device_before: u64,
+    /// The same at the end.
+    pub device_after: u64,
     /// KV that had to be written first.
     pub written_bytes: u64,
     /// How long it took.
@@ -62,10 +70,12 @@ pub struct EvictReport {
 
 impl EvictReport {
     /// The report of a bound that took no eviction.
-    pub(crate) fn of_nothing(resident: u64) -> Self {
+    pub(crate) fn of_nothing(resident: Footprint) -> Self {
         Self {
-            resident_before: resident,
-            resident_after: resident,
+            resident_before: resident[Pool::Total],
+            resident_after: resident[Pool::Total],
+            device_before: resident[Pool::Device],
+            device_after: resident[Pool::Device],
             written_bytes: 0,
             elapsed: Duration::ZERO,
             predicted_return: Duration::ZERO,

@@ -1,5 +1,6 @@
 //! What tests share: the back end, the right to the pager, models and scratch folders.
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
@@ -65,4 +66,11 @@ pub fn real_model_path() -> PathBuf {
     let path = path.expect("set LLAMA_PAGING_TEST_MODEL to a GGUF of SmolLM2-135M-Instruct, or run `make test`");
     assert!(path.is_file(), "LLAMA_PAGING_TEST_MODEL names {}, which is not a file", path.display());
     path
+}
+
+/// The seeds of a property test: those of `LLAMA_PAGING_TEST_SEEDS` if it is set, or else `default`.
+pub fn seeds(default: Range<u64>) -> Range<u64> {
+    let Ok(text) = std::env::var("LLAMA_PAGING_TEST_SEEDS") else { return default };
+    let range = text.split_once("..").and_then(|(start, end)| Some(start.parse().ok()?..end.parse().ok()?));
+    range.filter(|range| !range.is_empty()).expect("LLAMA_PAGING_TEST_SEEDS is a range such as 100..900")
 }

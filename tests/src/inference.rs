@@ -10,6 +10,7 @@ use llama_paging::llama_batch::LlamaBatch;
 use llama_paging::model::LlamaModel;
 use llama_paging::model::params::LlamaModelParams;
 use llama_paging::token::LlamaToken;
+use llama_paging::{Pager, PagerError};
 use llama_paging_models::Spec;
 use llama_paging_stock::tokens;
 
@@ -72,6 +73,15 @@ pub fn decode_seq(context: &mut LlamaContext, sequence: i32, tokens: &[LlamaToke
         logits = context.get_logits_ith(batch.n_tokens() - 1).to_vec();
     }
     logits
+}
+
+/// Appends one batch to sequence 0. Gives the last token's logits, or the pager's reason for failing.
+pub fn try_decode(pager: &Pager, context: &mut LlamaContext, tokens: &[LlamaToken]) -> Result<Vec<f32>, PagerError> {
+    let mut batch = batch(context, &[(0, tokens)]);
+    match context.decode(&mut batch) {
+        Ok(()) => Ok(context.get_logits_ith(tokens.len() as i32 - 1).to_vec()),
+        Err(error) => Err(pager.take_error().unwrap_or_else(|| panic!("{error}, and the pager does not say why"))),
+    }
 }
 
 /// The token with the highest logit.

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::fmt::Display;
 
-use llama_paging::{Pager, PagerConfig, PagerError};
+use llama_paging::{EvictReport, Pager, PagerConfig, PagerError};
 
 use crate::assert_identical;
 use crate::fixtures::data_folder;
@@ -22,16 +22,22 @@ pub fn pager() -> Pager {
 /// Sets the smallest budget that the pager accepts, and returns it. It holds the smallest batch, and not a large one.
 #[track_caller]
 pub fn set_smallest_budget(pager: &Pager) -> u64 {
-    let Err(PagerError::BudgetTooSmall { least, .. }) = pager.set_budget(Some(0)) else {
+    set_smallest(|bytes| pager.set_budget(Some(bytes)))
+}
+
+/// Like [`set_smallest_budget`], for whichever budget `set` sets.
+#[track_caller]
+pub fn set_smallest(set: impl Fn(u64) -> Result<EvictReport, PagerError>) -> u64 {
+    let Err(PagerError::BudgetTooSmall { least, .. }) = set(0) else {
         panic!("a budget of nothing was not refused");
     };
     // The error names a budget that works, and most often the smallest. Only if not does the search go on.
     let (mut refused, mut accepted, mut next) = (0, least, least - 1);
     while refused + 1 < accepted {
-        *(if pager.set_budget(Some(next)).is_ok() { &mut accepted } else { &mut refused }) = next;
+        *(if set(next).is_ok() { &mut accepted } else { &mut refused }) = next;
         next = refused.midpoint(accepted);
     }
-    pager.set_budget(Some(accepted)).expect("the budget is accepted");
+    set(accepted).expect("the budget is accepted");
     accepted
 }
 

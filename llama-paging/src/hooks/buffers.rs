@@ -11,15 +11,14 @@ use super::identity::Samples;
 use super::kv::KvTensor;
 use super::tensor::Tensor;
 use crate::error::{PagerError, Result};
-use crate::layout::Units;
-use crate::memory::{BufferRequest, Memory, Provider, name_of};
+use crate::layout::{Place, Units};
+use crate::memory::{BufferRequest, Memory, Provider, Shell, name_of, place_of};
 use crate::restore::PagedRegion;
 use crate::stats::Unpaged;
 
 pub(crate) struct PagedBuffer {
-    /// Of the ggml buffer itself, and of its first byte.
-    address: usize,
-    base: usize,
+    /// The ggml buffer's address and those of its shells, sorted. Each has the address that offset zero would have in it.
+    origins: Vec<(usize, usize)>,
     /// The address of its model or KV cache.
     pub owner: usize,
     pub region: Arc<PagedRegion>,
@@ -37,8 +36,17 @@ pub(crate) struct Contents {
 }
 
 impl PagedBuffer {
-    pub(super) fn address(&self) -> usize {
-        self.address
+    /// Those of its ggml buffers.
+    pub(super) fn addresses(&self) -> impl Iterator<Item = usize> {
+        self.origins.iter().map(|&(address, _)| address)
+    }
+
+    fn origin_of(&self, address: usize) -> Option<usize> {
+        self.origins.binary_search_by_key(&address, |&(address, _)| address).ok().map(|index| self.origins[index].1)
+    }
+
+    pub(super) fn has_address(&self, address: usize) -> bool {
+        self.origin_of(address).is_some()
     }
 
     /// The most memory that looking up this many tokens in one table takes.
@@ -60,7 +68,7 @@ impl PagedBuffer {
     }
 
     pub(super) fn offset_of(&self, tensor: Tensor) -> usize {
-        tensor.data.addr() - self.base
+        tensor.data.addr().wrapping_sub(self.origin_of(tensor.root().buffer.addr()).expect("a tensor of this buffer"))
     }
 
     pub fn kv_tensor_at(&self, offset: usize) -> Option<&KvTensor> {
@@ -117,7 +125,7 @@ pub(super) fn describe_unpaged(
     buffer_type: ggml_backend_buffer_type_t,
     bytes: usize,
     why: sys::llama_paging_unpaged,
-) -> Unpaged {
+) -> (Place, Unpaged) {
     let reason = match why {
         sys::LLAMA_PAGING_UNPAGED_MLOCK => "the model was loaded with mlock, which keeps its weights in RAM".into(),
         sys::LLAMA_PAGING_UNPAGED_CHECK_TENSORS => "the model was loaded with check_tensors, which reads it all".into(),
@@ -126,31 +134,33 @@ pub(super) fn describe_unpaged(
         sys::LLAMA_PAGING_UNPAGED_RECURRENT => "recurrent state changes with every token".into(),
         _ => format!("it is in {} memory, which another back end manages", name_of(buffer_type)),
     };
-    Unpaged { bytes: bytes as u64, reason }
+    (place_of(buffer_type), Unpaged { bytes: bytes as u64, reason })
 }
 
 /// A buffer that is being set up. It is freed unless it is registered.
 pub(super) struct NewBuffer {
     pub raw: ggml_backend_buffer_t,
     pub memory: Arc<dyn Memory>,
+    shells: Vec<Shell>,
 }
 
 impl NewBuffer {
     pub fn new(runtime: &Runtime, provider: &dyn Provider, request: &BufferRequest<'_>) -> Result<Self> {
         runtime.check_usable()?;
         provider.staging().into_iter().for_each(|staging| runtime.engine.add_staging(staging));
-        provider.allocate(request).map(|(raw, memory)| Self { raw, memory })
-    }
-
-    fn base(&self) -> *mut std::ffi::c_void {
-        // SAFETY: the buffer is alive.
-        unsafe { ggml::ggml_backend_buffer_get_base(self.raw) }
+        provider.allocate(request).map(|(raw, memory)| Self { raw, shells: memory.shells(), memory })
     }
 
     pub fn place(&self, tensor: Tensor, offset: usize) -> Result<()> {
-        // SAFETY: the tensor is not yet allocated, and the spans have room for it at `offset`.
+        let shell = self.shells[..self.shells.partition_point(|shell| shell.offset <= offset)].last();
+        let (buffer, within) = shell.map_or((self.raw, offset), |shell| (shell.buffer, offset - shell.offset));
+        // SAFETY: the buffer is alive, the tensor is not yet allocated, and the spans have room for it at `offset`.
         match unsafe {
-            ggml::ggml_backend_tensor_alloc(self.raw, tensor.as_ptr(), self.base().wrapping_byte_add(offset))
+            ggml::ggml_backend_tensor_alloc(
+                buffer,
+                tensor.as_ptr(),
+                ggml::ggml_backend_buffer_get_base(buffer).wrapping_byte_add(within),
+            )
         } {
             ggml::GGML_STATUS_SUCCESS => Ok(()),
             _ => Err(PagerError::Device(format!("it has no place for {}", tensor.name()))),
@@ -164,8 +174,14 @@ impl NewBuffer {
         region: PagedRegion,
         contents: Contents,
     ) -> ggml_backend_buffer_t {
-        let (address, base) = (self.raw.addr(), self.base().addr());
-        runtime.add_buffer(PagedBuffer { address, base, owner, region: Arc::new(region), contents });
+        let origin = |&Shell { buffer, offset }: &Shell| {
+            // SAFETY: the buffer is alive.
+            (buffer.addr(), unsafe { ggml::ggml_backend_buffer_get_base(buffer) }.addr().wrapping_sub(offset))
+        };
+        let mut origins: Vec<_> =
+            self.shells.iter().chain([&Shell { buffer: self.raw, offset: 0 }]).map(origin).collect();
+        origins.sort_unstable();
+        runtime.add_buffer(PagedBuffer { origins, owner, region: Arc::new(region), contents });
         std::mem::take(&mut self.raw)
     }
 }

@@ -1,18 +1,19 @@
 //! A llama.cpp context, and the parts of its compute buffers that its graph uses.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::c_void;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use llama_cpp_sys_2::{self as ggml, ggml_backend_buffer_t};
+use llama_cpp_sys_2::{self as ggml, ggml_backend_buffer_t, ggml_backend_buffer_type_t};
 use llama_paging_sys as sys;
 
 use super::buffers::describe_unpaged;
+use super::needs::{Detail, GraphNeeds};
 use super::tensor::Tensor;
 use super::{Runtime, items};
 use crate::error::{PagerError, Result};
-use crate::layout::merged;
+use crate::layout::{Footprint, merged};
 use crate::memory::{self, Scratch};
 use crate::residency::{Call, ContextId, ContextLimits, ScratchUse};
 use crate::sync::lock;
@@ -26,10 +27,12 @@ pub(super) struct Context {
     /// Settled at its first decode, so that its answers do not change when a pager comes or goes.
     block_attention: OnceLock<bool>,
     scratch: Mutex<ComputeBuffers>,
+    /// Those of the graph that it ran last, which llama.cpp runs again for token after token.
+    needs: Mutex<Option<Arc<GraphNeeds>>>,
 }
 
 /// A compute buffer, and its full size.
-type SizedScratch = (Arc<dyn Scratch>, u64);
+type SizedScratch = (Arc<dyn Scratch>, Footprint);
 
 #[derive(Default)]
 struct ComputeBuffers {
@@ -58,11 +61,15 @@ impl Context {
             )
         };
         let registry = runtime.registry();
-        let pageable = compute.iter().filter(|buffer| memory::provider_of(buffer.buft).is_some());
+        let pageable = compute.iter().filter_map(|buffer| {
+            let provider = runtime.provider_of(buffer.buft)?;
+            Some(Footprint::of(provider.capabilities().place, provider.scratch_limit(buffer.size)))
+        });
         let of_caches = caches.iter().flat_map(|cache| registry.buffers_of(cache.addr()));
-        let shift: u64 = of_caches.map(|buffer| buffer.shift_scratch()).sum();
+        let shift =
+            of_caches.map(|buffer| Footprint::of(buffer.region.capabilities.place, buffer.shift_scratch())).sum();
         let limits = ContextLimits {
-            scratch: with_margin(pageable.map(|buffer| buffer.size as u64).sum::<u64>().max(shift)),
+            scratch: pageable.sum::<Footprint>().max(shift).map(with_margin),
             lookup: registry
                 .buffers_of(model.addr())
                 .map(|buffer| buffer.lookup_bytes(ubatch_tokens.into()))
@@ -75,12 +82,13 @@ impl Context {
             id: Some(runtime.engine.add_context(limits)),
             block_attention: OnceLock::new(),
             scratch: Mutex::default(),
+            needs: Mutex::default(),
         }
     }
 
     /// The same context, as a forked child knows it.
     pub fn inherited(&self) -> Self {
-        Self { id: None, block_attention: OnceLock::new(), scratch: Mutex::default(), ..*self }
+        Self { id: None, block_attention: OnceLock::new(), scratch: Mutex::default(), needs: Mutex::default(), ..*self }
     }
 
     pub fn id(&self) -> Result<ContextId> {
@@ -104,6 +112,23 @@ impl Context {
         *self.block_attention.get_or_init(setting)
     }
 
+    /// # Safety
+    /// The splits are the scheduler's, whose tensors stay as they are for as long as their ids do.
+    pub unsafe fn needs_of(
+        &self,
+        runtime: &Runtime,
+        splits: &[sys::llama_paging_split],
+        detail: Detail,
+    ) -> Result<Arc<GraphNeeds>> {
+        let mut last = lock(&self.needs);
+        let needs = match last.take().filter(|needs| needs.describes(splits, detail)) {
+            Some(needs) => needs,
+            // SAFETY: the needs are used only with splits that have the same ids.
+            None => Arc::new(unsafe { GraphNeeds::find(&runtime.registry(), splits, detail) }?),
+        };
+        Ok(last.insert(needs).clone())
+    }
+
     /// Notes where the tensors of a graph that has just been allocated lie in compute buffers.
     pub fn plan_scratch(
         &self,
@@ -114,11 +139,15 @@ impl Context {
         // A graph has branches that it does not compute. The host's memory behind them is never charged for.
         let computed = nodes.clone().filter(|node| node.has_flag(ggml::GGML_TENSOR_FLAG_COMPUTE));
         let touched = computed.flat_map(|node| node.sources().chain([node])).map(Tensor::root);
-        let on_devices = nodes.chain(leafs).filter(|tensor| tensor.view_src.is_null() && !tensor.is_on_host());
+        let on_host = touched.filter(|tensor| tensor.is_in_compute_buffer() && tensor.is_on_host());
+        let on_devices = nodes
+            .chain(leafs)
+            .filter(|tensor| tensor.view_src.is_null() && tensor.is_in_compute_buffer() && !tensor.is_on_host());
 
         let mut places: BTreeMap<ggml_backend_buffer_t, Vec<Range<usize>>> = BTreeMap::new();
-        for tensor in touched.chain(on_devices).filter(|tensor| tensor.is_in_compute_buffer()) {
-            places.entry(tensor.buffer).or_default().push(tensor.data.addr()..tensor.data.addr() + tensor.bytes());
+        for tensor in on_host.chain(on_devices) {
+            let len = tensor.buffer_type().map_or(0, |buffer_type| tensor.bytes_in(buffer_type));
+            places.entry(tensor.buffer).or_default().push(tensor.data.addr()..tensor.data.addr() + len);
         }
         let ComputeBuffers { known, uses } = &mut *lock(&self.scratch);
         uses.clear();
@@ -131,9 +160,10 @@ impl Context {
     /// Waits until the budget holds the compute buffers of the graph that was allocated last.
     pub fn admit_scratch(&self, call: &mut Call) -> Result<()> {
         let scratch = lock(&self.scratch);
-        let (uses, capacity) = (scratch.uses.clone(), scratch.known.values().flatten().map(|(_, size)| size).sum());
+        let (uses, capacity) =
+            (scratch.uses.clone(), scratch.known.values().flatten().map(|&(_, size)| size).sum::<Footprint>());
         drop(scratch);
-        call.admit(&uses, with_margin(capacity))
+        call.admit(&uses, capacity.map(with_margin))
     }
 
     /// `address` may be that of any buffer that is about to be freed.
@@ -150,15 +180,39 @@ impl Context {
 fn find_scratch(runtime: &Runtime, buffer: ggml_backend_buffer_t) -> Option<SizedScratch> {
     // SAFETY: a graph's buffers are alive while it is allocated.
     let &sys::ggml_backend_buffer { buft, size, .. } = unsafe { &*buffer.cast() };
-    let provider = memory::provider_of(buft);
+    let provider = runtime.provider_of(buft);
     provider
-        .as_ref()
         .and_then(|provider| provider.staging())
         .into_iter()
         .for_each(|staging| runtime.engine.add_staging(staging));
-    let scratch = provider.and_then(|provider| provider.scratch(buffer));
-    if scratch.is_none() {
+    let Some(scratch) = memory::scratch_of(buffer, buft) else {
         runtime.note_unpaged(buffer.addr(), describe_unpaged(buft, size, sys::LLAMA_PAGING_UNPAGED_BUFFER_TYPE));
+        return None;
+    };
+    let size = Footprint::of(scratch.place(), size as u64);
+    Some((scratch, size))
+}
+
+/// A compute buffer for a context that is being made or is in a call. Null leaves it to stock.
+pub(super) fn allocate_scratch(
+    runtime: &Runtime,
+    buffer_type: ggml_backend_buffer_type_t,
+    size: usize,
+) -> Result<ggml_backend_buffer_t> {
+    runtime.check_usable()?;
+    runtime.provider_of(buffer_type).map_or(Ok(std::ptr::null_mut()), |provider| provider.allocate_scratch(size))
+}
+
+/// Gives the compute buffers of a graph outside any call, such as one for training, their memory for good.
+pub(super) fn keep_scratch(runtime: &Runtime, tensors: impl Iterator<Item = Tensor>) -> Result<()> {
+    let buffers: BTreeSet<_> =
+        tensors.filter(|tensor| tensor.is_in_compute_buffer()).map(|tensor| tensor.root().buffer).collect();
+    for buffer in buffers {
+        if memory::keep_scratch(buffer)? {
+            // SAFETY: a graph's buffers are alive while it is allocated.
+            let &sys::ggml_backend_buffer { buft, size, .. } = unsafe { &*buffer.cast() };
+            runtime.note_unpaged(buffer.addr(), describe_unpaged(buft, size, sys::LLAMA_PAGING_UNPAGED_BUFFER_TYPE));
+        }
     }
-    Some((scratch?, size as u64))
+    Ok(())
 }

@@ -2,21 +2,21 @@
 //!
 //! llama.cpp keeps every pointer that it passes valid for the call, which is what the `unsafe` here relies on.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::{CStr, c_char, c_void};
 use std::ptr;
 
 use llama_cpp_sys_2::{self as ggml, ggml_backend_buffer_t, ggml_backend_buffer_type_t, ggml_tensor, llama_context};
 use llama_paging_sys as sys;
 
 use super::call::{self, Overwrites};
-use super::context::Context;
+use super::context::{self, Context};
 use super::failures::{self, guard};
 use super::graph::GraphPass;
 use super::tensor::Tensor;
 use super::{Runtime, buffers, items, kv, sequence, transfer, weights};
-use crate::attention;
 use crate::error::{PagerError, Result};
 use crate::os::{Buffer, address_space};
+use crate::{attention, memory};
 
 pub(crate) fn install() -> Result<()> {
     // SAFETY: the table is static, and the check gives a static string or null.
@@ -76,6 +76,12 @@ hooks! {
         });
     }
 
+    fn caught(what: *const c_char) {
+        // SAFETY: the exception owns the string, and is alive during the call.
+        let what = unsafe { CStr::from_ptr(what) };
+        guard((), || Err(PagerError::Exception(what.to_string_lossy().into_owned())));
+    }
+
     fn address_space_is_limited() -> bool {
         address_space::is_limited()
     }
@@ -123,6 +129,10 @@ hooks! {
         answer(ptr::null_mut(), |runtime| kv::allocate(runtime, cache.addr(), buffer_type, items(tensors, len)))
     }
 
+    fn alloc_scratch(buffer_type: ggml_backend_buffer_type_t, size: usize) -> ggml_backend_buffer_t {
+        answer(ptr::null_mut(), |runtime| context::allocate_scratch(runtime, buffer_type, size))
+    }
+
     fn model_loaded() {
         attempt(|runtime| runtime.engine.model_loaded());
     }
@@ -133,6 +143,7 @@ hooks! {
 
     fn buffer_freed(buffer: ggml_backend_buffer_t) {
         notify(|runtime| runtime.remove_buffer(buffer));
+        notify(|_| memory::buffer_freed(buffer));
     }
 
     fn is_paged(buffer: ggml_backend_buffer_t) -> bool {
@@ -197,7 +208,7 @@ hooks! {
         let [nodes, leafs] = [items(nodes, node_count), items(leafs, leaf_count)].map(|list| list.iter().map(|&tensor| Tensor::new(tensor)));
         attempt(|runtime| {
             call::with_current(|call| {
-                let Some(call) = call else { return Ok(()) };
+                let Some(call) = call else { return context::keep_scratch(runtime, nodes.chain(leafs)) };
                 call.context.plan_scratch(runtime, nodes, leafs);
                 call.admit_scratch()
             })

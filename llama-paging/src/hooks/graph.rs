@@ -1,13 +1,15 @@
 //! One run of a graph, behind the gate.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, atomic::AtomicBool};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
 
 use llama_paging_sys::{llama_paging_piece, llama_paging_split};
 
 use super::Runtime;
-use super::call::Call;
-use super::needs::{GraphNeeds, Selection};
+use super::call::{Call, Overwrites};
+use super::needs::{Detail, GraphNeeds, Selection, Written};
+use super::pieces::{Clamps, Pieces};
 use crate::error::{PagerError, Result};
 use crate::layout::Units;
 use crate::residency::{Gate, Need, Pass, PassKind, Piece};
@@ -20,6 +22,13 @@ const CHEAP_COPY_BYTES: u64 = 1 << 20;
 
 pub(super) struct GraphPass {
     pass: Pass,
+    graph: Arc<GraphNeeds>,
+    written: Written,
+    kind: PassKind,
+    /// It has pinned the GPU's regions whole, and runs with no further word to the engine.
+    pins_regions: bool,
+    pieces: Pieces,
+    clamps: Clamps,
     /// Selections whose indices an earlier step computes, by the address of the indices.
     undecided: BTreeMap<usize, Vec<Selection>>,
     /// That address, for each of their steps.
@@ -34,23 +43,40 @@ impl GraphPass {
     /// # Safety
     /// The splits' tensors stay valid until the pass is dropped.
     pub unsafe fn begin(runtime: &Runtime, call: Option<&Call>, splits: &[llama_paging_split]) -> Result<Option<Self>> {
-        // SAFETY: the tensors outlive the selections, which the pass owns.
-        let GraphNeeds { needs, undecided, tokens } = unsafe { GraphNeeds::find(&runtime.registry(), splits) }?;
-        if needs.is_empty() && call.is_none() {
+        // SAFETY: the splits are the scheduler's, and their tensors outlive the pass.
+        let needs_of = |detail| unsafe {
+            match call {
+                Some(call) => call.context.needs_of(runtime, splits, detail),
+                None => GraphNeeds::find(&runtime.registry(), splits, Detail::Units).map(Arc::new),
+            }
+        };
+        let mut graph = needs_of(Detail::Regions)?;
+        let written = graph.written();
+        if call.is_none() && graph.all(&written).is_empty() {
             return Ok(None);
         }
         runtime.check_usable()?;
-        let kind = match tokens {
+        let kind = match graph.tokens {
             _ if call.is_some_and(|call| call.rewrites.get()) => PassKind::Shift,
             LONG_BATCH_TOKENS.. => PassKind::LongBatch,
             _ => PassKind::ShortBatch,
         };
-        let mut pass = runtime.engine.begin_pass(&needs, kind)?;
-        if let Some(call) = call {
-            call.check_threads_fit()?;
-            protect(runtime, call, &mut pass, &needs, kind)?;
-        }
+        call.map_or(Ok(()), Call::check_threads_fit)?;
+        let resident = call
+            .filter(|_| kind != PassKind::Shift)
+            .map(|call| hold_gpu_regions(runtime, call, &graph, &written, kind));
+        let (pins_regions, pass) = match resident.transpose()?.flatten() {
+            Some(pass) => (true, pass),
+            None => {
+                graph = call.map_or(Ok(graph), |_| needs_of(Detail::Units))?;
+                let needs = graph.all(&written);
+                let mut pass = runtime.engine.begin_pass(&needs, kind)?;
+                call.map_or(Ok(()), |call| protect(runtime, call, &mut pass, &needs, kind))?;
+                (false, pass)
+            }
+        };
 
+        let undecided = graph.undecided.clone();
         let address = |selection: &Selection| selection.indices.as_ptr().addr();
         let indices_of_step = undecided.iter().map(|selection| (selection.step, address(selection))).collect();
         let mut by_indices = BTreeMap::<_, Vec<_>>::new();
@@ -58,6 +84,12 @@ impl GraphPass {
         let block_attention = call.is_some_and(|call| call.context.uses_block_attention(runtime));
         Ok(Some(Self {
             pass,
+            graph,
+            written,
+            kind,
+            pins_regions,
+            pieces: Pieces::default(),
+            clamps: Clamps::default(),
             undecided: by_indices,
             indices_of_step,
             block_attention,
@@ -72,6 +104,19 @@ impl GraphPass {
     /// The steps from `first` to `limit` that may run now.
     pub fn acquire(&mut self, runtime: &Runtime, first: usize, limit: usize) -> Result<llama_paging_piece> {
         runtime.check_usable()?;
+        let on_gpu = self.graph.gpu_splits.iter().find(|split| split.steps.contains(&first));
+        if self.pins_regions || on_gpu.is_some() {
+            let end = match on_gpu.filter(|_| !self.pins_regions) {
+                Some(split) => {
+                    self.pieces.acquire(&mut self.pass, split, first..limit, self.kind == PassKind::Shift)?
+                }
+                None => limit,
+            };
+            self.graph.for_each_written_node(&self.written, first..end, |node, rows| self.clamps.add(node, rows));
+            let (block_attention, stop) = (self.block_attention && on_gpu.is_none(), std::ptr::null_mut());
+            // Vulkan zeroes sums that all its graphs share as it submits one, so the piece before has to have ended.
+            return Ok(llama_paging_piece { end, pinned: end < limit, crowded: false, block_attention, stop });
+        }
         loop {
             if let Gate::Open(Piece { end, pinned, crowded, stop }) = self.pass.acquire(first, limit)? {
                 let stop = stop.map_or(std::ptr::null_mut(), AtomicBool::as_ptr);
@@ -83,6 +128,7 @@ impl GraphPass {
 
     /// The steps before `end` have run. Fails if a kernel did.
     pub fn release(&mut self, end: usize) -> Result<()> {
+        self.clamps.clear();
         self.pass.release(end);
         lock(&self.kernel_failure).take().map_or(Ok(()), Err)
     }
@@ -103,20 +149,57 @@ impl GraphPass {
     }
 }
 
-/// Makes sure that what a pass overwrites can be put back, or else that no restore can fail it.
-fn protect(runtime: &Runtime, call: &Call, pass: &mut Pass, needs: &[Need], kind: PassKind) -> Result<()> {
+/// The blocks that a pass overwrites, and that a failure of its call would have to put back.
+fn at_risk(runtime: &Runtime, call: &Call, needs: &[Need], kind: PassKind) -> Vec<Units> {
     let (overwrites, registry) = (call.overwrites.borrow(), runtime.registry());
     let in_caches = overwrites.caches.iter().flat_map(|&cache| registry.buffers_of(cache));
     let regions: Vec<_> = in_caches.map(|buffer| buffer.region.id).collect();
-    drop(registry);
-    let at_risk =
-        needs.iter().filter(|need| need.write && (kind == PassKind::Shift || regions.contains(&need.units.region)));
-    let at_risk: Vec<Units> = at_risk.map(|need| need.units.clone()).collect();
+    let is_at_risk = |need: &&Need| need.write && (kind == PassKind::Shift || regions.contains(&need.units.region));
+    needs.iter().filter(is_at_risk).map(|need| need.units.clone()).collect()
+}
 
+/// A pass that is held with a pin for each region, if all of the graph runs on a GPU that has all of its memory.
+/// A token takes so little time there that visiting each unit would show.
+fn hold_gpu_regions(
+    runtime: &Runtime,
+    call: &Call,
+    graph: &GraphNeeds,
+    written: &Written,
+    kind: PassKind,
+) -> Result<Option<Pass>> {
+    let Overwrites { is_last, has_callback, .. } = *call.overwrites.borrow();
+    if graph.gpu_regions.is_empty()
+        || graph.needs_gate
+        || has_callback
+        || !runtime.engine.are_resident(&graph.gpu_regions)
+    {
+        return Ok(None);
+    }
+    let (regions, rows) = if runtime.engine.are_resident(&graph.lookup_regions) {
+        ([&graph.gpu_regions[..], &graph.lookup_regions].concat(), Vec::new())
+    } else {
+        (graph.gpu_regions.clone(), graph.looked_up())
+    };
+    let blocks = graph.committing(written);
+    let (mut pass, at_risk) = (runtime.engine.begin_pass(&rows, kind)?, at_risk(runtime, call, &blocks, kind));
+    if !is_last {
+        call.preserve(&at_risk)?;
+    }
+    let is_held = pass.hold(&regions, &blocks)?;
+    call.unprotected.set(is_held && is_last && !at_risk.is_empty());
+    Ok(is_held.then_some(pass))
+}
+
+/// Makes sure that what a pass overwrites can be put back, or else that no restore can fail it.
+fn protect(runtime: &Runtime, call: &Call, pass: &mut Pass, needs: &[Need], kind: PassKind) -> Result<()> {
+    let (overwrites, at_risk) = (call.overwrites.borrow(), at_risk(runtime, call, needs, kind));
     // Many tokens for each sequence make up for the copies, and would keep an eviction waiting for too long.
     let is_short = kind != PassKind::Shift && overwrites.tokens_per_sequence < LONG_BATCH_TOKENS;
     let may_hold = is_short && overwrites.is_last && !overwrites.has_callback;
-    if may_hold && overwrites.recurrent_bytes + call.bytes_to_preserve(&at_risk) > CHEAP_COPY_BYTES && pass.hold()? {
+    if may_hold
+        && overwrites.recurrent_bytes + call.bytes_to_preserve(&at_risk) > CHEAP_COPY_BYTES
+        && pass.hold(&[], &[])?
+    {
         call.unprotected.set(!at_risk.is_empty());
         return Ok(());
     }

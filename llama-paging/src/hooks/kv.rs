@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::layout::{
     BLOCK_TOKENS, BlockShape, Extent, FRAME, Kind, KvBlock, Layer, Part, Region, Role, Span, SpanKind, UnitId,
 };
-use crate::memory::{self, BufferRequest, Contents};
+use crate::memory::{BufferRequest, Contents, Cuts};
 use crate::restore::PagedRegion;
 
 /// One layer's keys or values. Each stream is `strips` runs of all its cells, one run after another:
@@ -71,10 +71,12 @@ impl KvTensor {
         }
     }
 
-    fn span(&self) -> Span {
-        let kind =
-            if self.strips == 1 { SpanKind::Blocks { block_bytes: self.block_len() } } else { SpanKind::Tensors };
-        Span { range: self.offset..self.offset + self.streams * self.stream_bytes(), kind }
+    /// `len` includes the back end's padding.
+    /// On a GPU it has room for what a kernel reads past the last block.
+    fn span(&self, len: usize, on_gpu: bool) -> Span {
+        let blocks = SpanKind::Blocks { block_bytes: self.block_len(), streams: self.streams };
+        let kind = if self.strips == 1 { blocks } else { SpanKind::Tensors };
+        Span { range: self.offset..self.offset + len + if on_gpu { kind.overread() } else { 0 }, kind }
     }
 }
 
@@ -90,12 +92,12 @@ pub(super) unsafe fn allocate(
     let tensors: Vec<_> = described.iter().map(|kv| unsafe { Tensor::new(kv.tensor) }).collect();
     let in_blocks = tensors.iter().all(|tensor| tensor.bytes() > 0 && tensor.dimension(1).is_multiple_of(BLOCK_TOKENS));
     let (Some(provider), Some(settings), true) =
-        (memory::provider_of(buffer_type), runtime.engine.settings(), in_blocks)
+        (runtime.provider_of(buffer_type), runtime.engine.settings(), in_blocks)
     else {
         return Ok(std::ptr::null_mut());
     };
 
-    let (mut layout, mut offset, mut first_unit) = (Vec::new(), 0, 0);
+    let (mut layout, mut spans, mut offset, mut first_unit) = (Vec::new(), Vec::new(), 0, 0);
     for (tensor, kv) in tensors.iter().zip(described) {
         let (strips, cell_bytes) = if kv.transposed { (tensor.dimension(0), tensor.nb[0]) } else { (1, tensor.nb[1]) };
         let period = cell_bytes * tensor.dimension(1);
@@ -108,11 +110,12 @@ pub(super) unsafe fn allocate(
             cell_bytes,
             element: tensor.type_,
         };
-        offset = placed.span().range.end.next_multiple_of(FRAME);
+        let span = placed.span(tensor.bytes_in(buffer_type), provider.capabilities().cuts != Cuts::Anywhere);
+        offset = span.range.end.next_multiple_of(FRAME);
+        spans.push(span);
         first_unit += placed.streams * placed.blocks_per_stream();
         layout.push(placed);
     }
-    let spans: Vec<_> = layout.iter().map(KvTensor::span).collect();
     let request = BufferRequest { buffer_type, spans: &spans, contents: Contents::Kv, trap: settings.config.trap };
     let buffer = NewBuffer::new(runtime, &*provider, &request)?;
 
@@ -131,7 +134,8 @@ pub(super) unsafe fn allocate(
         }));
     }
     // Attention needs a layer's keys and values at once.
-    let layers = parts.chunk_by(|a, b| a.layer == b.layer);
+    let never_cut = provider.capabilities().cuts == Cuts::Nowhere;
+    let layers = parts.chunk_by(|a, b| never_cut || a.layer == b.layer);
     let steps: Vec<_> =
         layers.scan(0, |start, layer| Some(std::mem::replace(start, *start + layer.len())..*start)).collect();
     let region = PagedRegion::new(Region::new(parts, Vec::new()), buffer.memory.clone(), Vec::new(), &steps);
@@ -154,6 +158,16 @@ pub(super) fn note_cells(runtime: &Runtime, cache: usize, blocks: &[llama_paging
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_quantised_tensor_that_ends_on_a_granule_has_memory_past_its_end_on_a_gpu() {
+        let len = |cell_bytes, on_gpu| {
+            let period = 32768 * cell_bytes;
+            let kv = KvTensor { offset: 0, first_unit: 0, streams: 1, strips: 1, period, cell_bytes, element: 1 };
+            kv.span(period, on_gpu).range.len()
+        };
+        assert_eq!([len(1088, true), len(1088, false), len(2048, true)], [17 * FRAME + 1024, 17 * FRAME, 32 * FRAME]);
+    }
 
     #[test]
     fn a_view_of_some_cells_needs_only_their_blocks_in_each_stream() {

@@ -11,6 +11,7 @@ mod graph;
 mod identity;
 mod kv;
 mod needs;
+mod pieces;
 mod runtime;
 mod sequence;
 mod tensor;

@@ -9,71 +9,118 @@ use llama_paging_sys::llama_paging_split;
 
 use super::buffers::PagedBuffer;
 use super::items;
+use super::kv::KvTensor;
+use super::pieces::GpuSplit;
 use super::runtime::Registry;
 use super::tensor::Tensor;
 use crate::error::Result;
-use crate::layout::{Kind, merged};
+use crate::layout::{Kind, Layer, RegionId, Units, merged};
+use crate::memory::Cuts;
 use crate::residency::Need;
 
+/// How much a walk finds out about a GPU's weights.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd)]
+pub(super) enum Detail {
+    /// Enough for a pass that pins regions whole. A prefill has a new graph for each micro-batch, so the rest would show.
+    Regions,
+    #[default]
+    Units,
+}
+
+/// What stays the same each time that a graph is run.
+#[derive(Default)]
 pub(super) struct GraphNeeds {
+    /// Those of the splits.
+    ids: Vec<u64>,
+    detail: Detail,
     /// Sorted by step.
-    pub needs: Vec<Need>,
+    fixed: Vec<Need>,
+    /// Reads whose indices are an input of the graph, each with that input, and the regions that they read.
+    lookups: Vec<(Selection, Tensor)>,
+    pub lookup_regions: Vec<RegionId>,
+    writes: Vec<WriteGroup>,
     /// Selections whose indices an earlier step computes. Each has an undecided need.
     pub undecided: Vec<Selection>,
     /// The size of the batch, as the widest matrix product shows it.
     pub tokens: usize,
+    pub gpu_splits: Vec<GpuSplit>,
+    pub gpu_regions: Vec<RegionId>,
+    /// The fixed needs that those regions' being resident does not meet.
+    committing: Vec<Need>,
+    /// Whether it needs more of other regions than rows to look up, or copies paged memory between back ends.
+    pub needs_gate: bool,
 }
 
+// SAFETY: its tensors are used only by the thread that is in their context's call.
+unsafe impl Send for GraphNeeds {}
+// SAFETY: as above, since a context has one call at a time.
+unsafe impl Sync for GraphNeeds {}
+
+/// Writes to KV that take the same blocks of their tensors, as those of each layer do.
+struct WriteGroup {
+    key: [usize; 5],
+    /// The input of the graph that holds their indices.
+    indices: Tensor,
+    members: Vec<Selection>,
+}
+
+/// The blocks that each group of writes takes in one run.
+pub(super) struct Written(Vec<Vec<Range<usize>>>);
+
 /// A step that touches only the rows of a tensor that a list of indices names.
+#[derive(Clone)]
 pub(super) struct Selection {
     pub step: usize,
     buffer: Arc<PagedBuffer>,
-    /// The tensor, and the bytes from one row or expert to the next.
+    /// The tensor, its offset in the buffer, and the bytes from one row or expert to the next.
     table: Tensor,
+    start: usize,
     stride: usize,
+    kv: Option<KvTensor>,
     pub indices: Tensor,
     write: bool,
 }
 
 impl Selection {
     pub fn needs_for(&self, rows: &[usize]) -> Vec<Need> {
-        self.needs(&self.find(|visit| rows.iter().copied().for_each(visit)))
+        self.needs(&self.find(|visit| rows.iter().copied().for_each(visit))).collect()
+    }
+
+    /// How many of the table's rows a kernel may be given a view of, while these blocks are committed.
+    fn addressable_rows(&self, blocks: &[Range<usize>]) -> usize {
+        let last = self.kv.zip(blocks.last()).map(|(kv, blocks)| kv.first_unit + blocks.end - 1);
+        let offset = last.map_or(self.start, |unit| self.buffer.region.parts[unit].extent.end() - 1);
+        (self.buffer.region.memory.addressable_end(offset).saturating_sub(self.start) / self.stride).max(1)
     }
 
     /// The units behind the rows that `for_each_row` visits, counting from the table's first for KV.
     fn find(&self, for_each_row: impl FnOnce(&mut dyn FnMut(usize))) -> Vec<Range<usize>> {
-        let (start, count) = (self.buffer.offset_of(self.table), self.table.bytes().div_ceil(self.stride));
-        let (kv, mut found, mut last) = (self.buffer.kv_tensor_at(start), BTreeSet::new(), None);
+        let (start, count) = (self.start, self.table.bytes().div_ceil(self.stride));
+        let (mut found, mut last) = (BTreeSet::new(), None);
         for_each_row(&mut |row| {
             // Transposed values have a row for each element, and most lie in the same block as the one before.
-            let key = (row < count).then(|| kv.map_or(row, |kv| kv.position_of(start + row * self.stride)));
+            let key = (row < count).then(|| self.kv.map_or(row, |kv| kv.position_of(start + row * self.stride)));
             found.extend(key.filter(|&key| last.replace(key) != Some(key)));
         });
         let of_row = |row: usize| self.buffer.units_in(start + row * self.stride..start + (row + 1) * self.stride);
-        match kv {
+        match self.kv {
             Some(_) => merged(found.into_iter().map(|position| position..position + 1)),
             None => merged(found.into_iter().flat_map(of_row).map(|units| units.range)),
         }
     }
 
-    fn needs(&self, found: &[Range<usize>]) -> Vec<Need> {
-        let first = self.buffer.kv_tensor_at(self.buffer.offset_of(self.table)).map_or(0, |kv| kv.first_unit);
-        let units = found.iter().map(|range| self.buffer.region.units(first + range.start..first + range.end));
-        units.map(|units| Need { step: self.step, units, write: self.write, undecided: false }).collect()
+    fn needs(&self, found: &[Range<usize>]) -> impl Iterator<Item = Need> {
+        let first = self.kv.map_or(0, |kv| kv.first_unit);
+        let units = found.iter().map(move |range| self.buffer.region.units(first + range.start..first + range.end));
+        units.map(|units| Need { write: self.write, ..Need::read(self.step, units) })
     }
 
-    /// Equal for the writes to each layer's KV, whose blocks are then found only once.
+    /// Equal for writes that take the same blocks. `None` unless the table is KV.
     fn kv_key(&self) -> Option<[usize; 5]> {
-        let start = self.buffer.offset_of(self.table);
-        let kv = self.buffer.kv_tensor_at(start)?;
-        let in_cells = |bytes| bytes / kv.cell_bytes;
-        Some([
-            self.indices.as_ptr().addr(),
-            in_cells(start - kv.offset),
-            in_cells(self.stride),
-            in_cells(kv.period),
-            kv.strips,
-        ])
+        let kv = self.kv?;
+        let [start, stride, period] =
+            [self.start - kv.offset, self.stride, kv.period].map(|bytes| bytes / kv.cell_bytes);
+        Some([self.indices.as_ptr().addr(), start, stride, period, kv.strips])
     }
 }
 
@@ -82,33 +129,95 @@ struct NeedFinder<'a> {
     registry: &'a Registry,
     /// The scheduler's copies of tensors for other back ends, and their originals.
     copies: Vec<(Tensor, Tensor)>,
-    /// The blocks that writes to KV reach, by [`Selection::kv_key`].
-    found: Vec<([usize; 5], Vec<Range<usize>>)>,
+    /// The GPU's buffer that the split in hand has used, the layer that it touched last, and the steps that changed layer.
+    gpu: Option<(&'a Arc<PagedBuffer>, Layer, Vec<usize>)>,
     graph: GraphNeeds,
+}
+
+fn is_on_gpu(buffer: &PagedBuffer) -> bool {
+    buffer.region.capabilities.cuts != Cuts::Anywhere
 }
 
 impl GraphNeeds {
     /// # Safety
-    /// The splits' tensors stay valid for as long as the selections are used.
-    pub unsafe fn find(registry: &Registry, splits: &[llama_paging_split]) -> Result<Self> {
-        let graph = Self { needs: Vec::new(), undecided: Vec::new(), tokens: 0 };
-        let (mut finder, mut step) = (NeedFinder { registry, copies: Vec::new(), found: Vec::new(), graph }, 0);
+    /// The splits' tensors stay valid for as long as the result is used.
+    pub unsafe fn find(registry: &Registry, splits: &[llama_paging_split], detail: Detail) -> Result<Self> {
+        let graph = Self { ids: splits.iter().map(|split| split.uid).collect(), detail, ..Self::default() };
+        let (mut finder, mut step) = (NeedFinder { registry, copies: Vec::new(), gpu: None, graph }, 0);
         for split in splits {
-            // SAFETY: a split's lists have the lengths that it gives, and their tensors outlive the selections.
+            // SAFETY: a split's lists have the lengths that it gives, and their tensors outlive the result.
             unsafe {
                 for input in items(split.inputs, split.n_inputs) {
                     finder.copy(step, Tensor::new(input.source), Tensor::new(input.copy))?;
                 }
                 step += 1;
-                let mut after_norm = false;
-                for node in items(split.nodes, split.n_nodes).iter().map(|&node| Tensor::new(node)) {
+                let (nodes, mut after_norm) = (items(split.nodes, split.n_nodes), false);
+                for node in nodes.iter().map(|&node| Tensor::new(node)) {
                     // The back end fuses a norm with its scaling, so no cut may come between them.
                     finder.node(step - usize::from(after_norm && node.op == ggml::GGML_OP_MUL), node)?;
                     (step, after_norm) = (step + 1, node.op == ggml::GGML_OP_RMS_NORM);
                 }
+                finder.graph.gpu_splits.extend(finder.gpu.take().map(|(buffer, _, layer_changes)| GpuSplit {
+                    steps: step - nodes.len()..step,
+                    nodes: nodes.to_vec(),
+                    region: buffer.region.clone(),
+                    layer_changes,
+                }));
             }
         }
-        Ok(finder.graph)
+        let mut graph = finder.graph;
+        graph.committing = graph.fixed.iter().filter(|need| need.write || need.backed).cloned().collect();
+        Ok(graph)
+    }
+
+    pub fn describes(&self, splits: &[llama_paging_split], detail: Detail) -> bool {
+        (self.detail >= detail || self.gpu_regions.is_empty())
+            && splits.iter().map(|split| split.uid).eq(self.ids.iter().copied())
+    }
+
+    /// Reads the indices of a run whose inputs are set.
+    pub fn written(&self) -> Written {
+        let find = |group: &WriteGroup| group.members[0].find(|visit| group.indices.for_each_index(visit));
+        Written(self.writes.iter().map(find).collect())
+    }
+
+    /// All the needs of that run, sorted by step.
+    pub fn all(&self, written: &Written) -> Vec<Need> {
+        let mut needs = [&self.fixed[..], &self.looked_up()].concat();
+        self.for_each_write(written, |write, blocks| needs.extend(write.needs(blocks)));
+        needs.sort_by_key(|need| need.step);
+        needs
+    }
+
+    /// Its needs of rows that an input names, sorted by step.
+    pub fn looked_up(&self) -> Vec<Need> {
+        let mut needs = Vec::new();
+        for (selection, indices) in &self.lookups {
+            needs.extend(selection.needs(&selection.find(|visit| indices.for_each_index(visit))));
+        }
+        needs
+    }
+
+    /// Its needs that write or commit, in no order.
+    pub fn committing(&self, written: &Written) -> Vec<Need> {
+        let mut needs = self.committing.clone();
+        self.for_each_write(written, |write, blocks| needs.extend(write.needs(blocks)));
+        needs
+    }
+
+    /// Visits the node of each write to KV among these steps, and how many rows it may describe.
+    pub fn for_each_written_node(&self, written: &Written, steps: Range<usize>, mut visit: impl FnMut(Tensor, usize)) {
+        self.for_each_write(written, |write, blocks| {
+            if steps.contains(&write.step) {
+                visit(write.table, write.addressable_rows(blocks));
+            }
+        });
+    }
+
+    fn for_each_write(&self, written: &Written, mut visit: impl FnMut(&Selection, &[Range<usize>])) {
+        for (group, blocks) in self.writes.iter().zip(&written.0) {
+            group.members.iter().for_each(|write| visit(write, blocks));
+        }
     }
 }
 
@@ -118,9 +227,46 @@ impl<'a> NeedFinder<'a> {
     }
 
     fn touch(&mut self, step: usize, tensor: Tensor, write: bool, undecided: bool) -> Result<()> {
-        let units = self.buffer_of(tensor)?.into_iter().flat_map(|buffer| buffer.units_of(tensor));
-        self.graph.needs.extend(units.map(|units| Need { step, units, write, undecided }));
+        let Some(buffer) = self.buffer_of(tensor)? else { return Ok(()) };
+        if self.graph.detail == Detail::Regions && !write && is_on_gpu(buffer) && !buffer.region.is_kv() {
+            self.note_gpu_region(buffer);
+            return Ok(());
+        }
+        let start = self.graph.fixed.len();
+        self.graph.fixed.extend(buffer.units_of(tensor).map(|units| Need {
+            write,
+            undecided,
+            ..Need::read(step, units)
+        }));
+        let last = self.graph.fixed[start..]
+            .last()
+            .map(|need| Units { range: need.units.range.end - 1..need.units.range.end, ..need.units });
+        if !is_on_gpu(buffer) {
+            self.graph.needs_gate |= last.is_some();
+            return Ok(());
+        }
+        self.note_gpu_use(step, buffer, last.as_ref().map(|units| units.range.start));
+        // A GPU has memory under a view of KV only if some block is committed, which for one stream has to be the last.
+        let kv = buffer.kv_tensor_at(buffer.offset_of(tensor));
+        let mut writes = self.graph.writes.iter().flat_map(|group| &group.members);
+        let mut is_written = || writes.any(|write| write.table.root().as_ptr() == tensor.root().as_ptr());
+        if kv.is_some_and(|kv| !write && (kv.streams * kv.strips == 1 || !is_written())) {
+            self.graph.fixed.extend(last.map(|units| Need { backed: true, ..Need::read(step, units) }));
+        }
         Ok(())
+    }
+
+    fn note_gpu_use(&mut self, step: usize, buffer: &'a Arc<PagedBuffer>, unit: Option<usize>) {
+        let Some(layer) = unit.map(|unit| buffer.region.parts[unit].layer) else { return };
+        let (_, last, changes) = self.gpu.get_or_insert_with(|| (buffer, layer, Vec::new()));
+        changes.extend((std::mem::replace(last, layer) != layer).then_some(step));
+        self.note_gpu_region(buffer);
+    }
+
+    fn note_gpu_region(&mut self, buffer: &PagedBuffer) {
+        if !self.graph.gpu_regions.contains(&buffer.region.id) {
+            self.graph.gpu_regions.push(buffer.region.id);
+        }
     }
 
     fn copy(&mut self, step: usize, source: Tensor, copy: Tensor) -> Result<()> {
@@ -128,8 +274,9 @@ impl<'a> NeedFinder<'a> {
             // A copy takes all the bytes between a view's first and last.
             let start = buffer.offset_of(source);
             self.graph
-                .needs
+                .fixed
                 .extend(buffer.units_in(start..start + source.bytes()).map(|units| Need::read(step, units)));
+            self.graph.needs_gate = true;
         }
         self.copies.push((copy, source));
         Ok(())
@@ -168,7 +315,10 @@ impl<'a> NeedFinder<'a> {
         };
         let (buffer, write) = (self.buffer_of(table).ok()??.clone(), node.op == ggml::GGML_OP_SET_ROWS);
         let (start, stride) = (buffer.offset_of(table), table.nb[dimension]);
-        let worthwhile = match buffer.kv_tensor_at(start) {
+        let kv = buffer.kv_tensor_at(start).copied();
+        let worthwhile = match kv {
+            // A GPU's graph is not cut to wait for indices.
+            _ if is_on_gpu(&buffer) && !(write && self.known(indices).is_some()) => false,
             Some(kv) => write && stride == kv.cell_bytes,
             // Waiting for indices takes a cut, which a dense tensor is not worth.
             None => {
@@ -177,7 +327,7 @@ impl<'a> NeedFinder<'a> {
             }
         };
         let is_table = table.ne[dimension + 1..].iter().all(|&count| count == 1) && table.reach_below(stride) <= stride;
-        (worthwhile && is_table).then_some(Selection { step, buffer, table, stride, indices, write })
+        (worthwhile && is_table).then_some(Selection { step, buffer, table, start, stride, kv, indices, write })
     }
 
     /// The input of the graph that holds these indices, if they are not computed.
@@ -194,13 +344,25 @@ impl<'a> NeedFinder<'a> {
             self.graph.undecided.push(selection);
             return Ok(());
         };
-        let key = selection.kv_key();
-        match self.found.iter().find(|known| Some(known.0) == key) {
-            Some((_, found)) => self.graph.needs.extend(selection.needs(found)),
+        match self.buffer_of(selection.table)? {
+            Some(buffer) if is_on_gpu(buffer) => {
+                self.note_gpu_use(
+                    selection.step,
+                    buffer,
+                    buffer.units_of(selection.table).next().map(|units| units.range.start),
+                );
+            }
+            _ => self.graph.needs_gate |= selection.write,
+        }
+        let GraphNeeds { lookups, lookup_regions, writes, .. } = &mut self.graph;
+        match selection.kv_key() {
+            Some(key) => match writes.iter_mut().find(|group| group.key == key) {
+                Some(group) => group.members.push(selection),
+                None => writes.push(WriteGroup { key, indices, members: vec![selection] }),
+            },
             None => {
-                let found = selection.find(|visit| indices.for_each_index(visit));
-                self.graph.needs.extend(selection.needs(&found));
-                self.found.extend(key.map(|key| (key, found)));
+                lookup_regions.push(selection.buffer.region.id);
+                lookups.push((selection, indices));
             }
         }
         Ok(())

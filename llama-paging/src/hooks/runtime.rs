@@ -8,12 +8,14 @@ use std::sync::atomic::{AtomicBool, AtomicPtr};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use llama_cpp_sys_2::ggml_backend_buffer_t;
+use llama_cpp_sys_2::{ggml_backend_buffer_t, ggml_backend_buffer_type_t};
 
 use super::buffers::PagedBuffer;
 use super::call;
 use super::context::Context;
 use crate::error::{PagerError, Result};
+use crate::layout::{Place, Pool};
+use crate::memory::{self, Provider};
 use crate::os::{self, Process, address_space};
 use crate::residency::Engine;
 use crate::stats::Unpaged;
@@ -40,7 +42,7 @@ pub(super) struct Registry {
     pub buffers: Vec<Arc<PagedBuffer>>,
     pub contexts: Vec<Arc<Context>>,
     /// Each with the address of the buffer or context that it describes.
-    unpaged: Vec<(usize, Unpaged)>,
+    unpaged: Vec<(usize, (Place, Unpaged))>,
     /// The addresses of buffers that were paged before this process was forked, each with its owner's.
     inherited: Vec<(usize, usize)>,
 }
@@ -48,7 +50,7 @@ pub(super) struct Registry {
 impl Registry {
     /// What a forked child has to know in order to refuse or to free what it has inherited.
     fn for_child(&self) -> Self {
-        let buffers = self.buffers.iter().map(|buffer| (buffer.address(), buffer.owner));
+        let buffers = self.buffers.iter().flat_map(|buffer| buffer.addresses().map(|address| (address, buffer.owner)));
         Self {
             inherited: self.inherited.iter().copied().chain(buffers).collect(),
             contexts: self.contexts.iter().map(|context| Arc::new(context.inherited())).collect(),
@@ -61,7 +63,7 @@ impl Registry {
         if self.inherited.iter().any(|&(address, _)| address == buffer.addr()) {
             return Err(PagerError::Forked);
         }
-        Ok(self.buffers.iter().find(|paged| paged.address() == buffer.addr()))
+        Ok(self.buffers.iter().find(|paged| paged.has_address(buffer.addr())))
     }
 
     /// The buffers of a model or a KV cache.
@@ -165,7 +167,7 @@ impl Runtime {
         drop(registry);
         if is_known {
             self.update(|registry| {
-                registry.buffers.retain(|paged| paged.address() != address);
+                registry.buffers.retain(|paged| !paged.has_address(address));
                 registry.inherited.retain(|&(inherited, _)| inherited != address);
                 registry.unpaged.retain(|&(owner, _)| owner != address);
             });
@@ -187,12 +189,23 @@ impl Runtime {
         context.and_then(|context| context.id().ok()).into_iter().for_each(|id| self.engine.remove_context(id));
     }
 
-    pub(super) fn note_unpaged(&self, owner: usize, note: Unpaged) {
-        tracing::info!(bytes = note.bytes, reason = note.reason, "memory is not paged");
+    pub(super) fn note_unpaged(&self, owner: usize, note: (Place, Unpaged)) {
+        tracing::info!(bytes = note.1.bytes, reason = note.1.reason, "memory is not paged");
         self.update(|registry| registry.unpaged.push((owner, note.clone())));
     }
 
-    pub fn unpaged(&self) -> Vec<Unpaged> {
-        self.registry().unpaged.iter().map(|(_, note)| note.clone()).collect()
+    pub fn unpaged(&self, pool: Pool) -> Vec<Unpaged> {
+        let registry = self.registry();
+        registry
+            .unpaged
+            .iter()
+            .filter(|(_, (place, _))| pool.holds(*place))
+            .map(|(_, (_, note))| note.clone())
+            .collect()
+    }
+
+    /// `None` if the buffer type cannot be paged.
+    pub(super) fn provider_of(&self, buffer_type: ggml_backend_buffer_type_t) -> Option<Arc<dyn Provider>> {
+        memory::provider_of(buffer_type, self.engine.settings().is_some_and(|settings| settings.config.unified_memory))
     }
 }

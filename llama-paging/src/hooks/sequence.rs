@@ -67,7 +67,7 @@ pub(super) unsafe fn restore(runtime: &Runtime, context: *mut llama_context, seq
     let mut ranges = vec![Vec::new(); paged.len()];
     let mut note = |field: Field| {
         if let Field::Tensor(tensor, bytes) = field
-            && let Some(index) = paged.iter().position(|buffer| buffer.address() == tensor.root().buffer.addr())
+            && let Some(index) = paged.iter().position(|buffer| buffer.has_address(tensor.root().buffer.addr()))
         {
             let start = paged[index].offset_of(tensor);
             ranges[index]

@@ -72,10 +72,30 @@ impl Tensor {
         size + near.map(|index| count(index).saturating_sub(1) * self.nb[index]).sum::<usize>()
     }
 
-    pub fn is_in_compute_buffer(self) -> bool {
+    fn buffer_is_for(self, usage: ggml::ggml_backend_buffer_usage) -> bool {
         // SAFETY: the buffer is valid or null.
         let buffer = unsafe { self.root().buffer.cast::<llama_paging_sys::ggml_backend_buffer>().as_ref() };
-        buffer.is_some_and(|buffer| buffer.usage == ggml::GGML_BACKEND_BUFFER_USAGE_COMPUTE)
+        buffer.is_some_and(|buffer| buffer.usage == usage)
+    }
+
+    pub fn is_in_compute_buffer(self) -> bool {
+        self.buffer_is_for(ggml::GGML_BACKEND_BUFFER_USAGE_COMPUTE)
+    }
+
+    pub fn is_weight(self) -> bool {
+        self.buffer_is_for(ggml::GGML_BACKEND_BUFFER_USAGE_WEIGHTS)
+    }
+
+    /// Its bytes, and those after them that a back end's kernels use too.
+    pub fn bytes_in(self, buffer_type: ggml::ggml_backend_buffer_type_t) -> usize {
+        // SAFETY: the tensor is valid, and buffer types last as long as the process.
+        unsafe { ggml::ggml_backend_buft_get_alloc_size(buffer_type, self.0) }
+    }
+
+    /// `None` until it is allocated.
+    pub fn buffer_type(self) -> Option<ggml::ggml_backend_buffer_type_t> {
+        // SAFETY: the buffer is valid or null.
+        unsafe { self.root().buffer.cast::<llama_paging_sys::ggml_backend_buffer>().as_ref() }.map(|buffer| buffer.buft)
     }
 
     pub fn is_on_host(self) -> bool {

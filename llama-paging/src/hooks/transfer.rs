@@ -33,6 +33,9 @@ struct Place<'a> {
 impl<'a> Place<'a> {
     /// `None` if the tensor is not paged.
     fn of(runtime: &'a Runtime, tensor: Tensor, bytes: Range<usize>) -> Result<Option<Self>> {
+        if tensor.is_in_compute_buffer() {
+            return Ok(None);
+        }
         let buffer = runtime.registry().buffer(tensor.root().buffer)?.cloned();
         Ok(buffer.map(|buffer| {
             let start = buffer.offset_of(tensor);
@@ -48,7 +51,7 @@ impl<'a> Place<'a> {
         if !prepare(if write { &units } else { &[] })? {
             return Ok(());
         }
-        let needs: Vec<_> = units.into_iter().map(|units| Need { step: 0, units, write, undecided: false }).collect();
+        let needs: Vec<_> = units.into_iter().map(|units| Need { write, ..Need::read(0, units) }).collect();
         self.runtime.engine.with_units(&needs, || work(Extent::contiguous(bytes.start, bytes.len())))
     }
 
@@ -140,6 +143,15 @@ pub(super) fn copy(runtime: &Runtime, source: Tensor, target: Tensor) -> Result<
                 sources.iter().zip(&targets).try_for_each(|(source, target)| copy_stream(&from, source, target))?;
                 return Ok(true);
             }
+        }
+        // A long batch sends the host's weights to a GPU, where each transfer has a fixed cost.
+        (Some(from), None) if source.is_on_host() && source.root().is_weight() && target.is_in_compute_buffer() => {
+            let send = |_| {
+                // SAFETY: the tensor is in the host's memory, and is pinned while this runs.
+                target.write(0, unsafe { std::slice::from_raw_parts(source.data.cast(), all.len()) });
+                Ok(())
+            };
+            return from.access(from.bytes.clone(), false, send).map(|()| true);
         }
         _ => {}
     }

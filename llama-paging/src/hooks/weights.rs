@@ -16,13 +16,12 @@ use super::tensor::Tensor;
 use super::{Runtime, identity};
 use crate::error::Result;
 use crate::fs::FileSystem;
-use crate::layout::{Extent, FRAME, Kind, Layer, Part, Region, Repack, Run, Span, SpanKind};
-use crate::memory::{self, BufferRequest, Capabilities, Contents, Fill};
+use crate::layout::{Extent, FRAME, Kind, Layer, Part, Pool, Region, Repack, Run, Span, SpanKind};
+use crate::memory::{BufferRequest, Capabilities, Contents, Cuts, FILE_ALIGNMENT, Fill, Memory, Provider, Release};
 use crate::os::ALIGNMENT;
 use crate::restore::{ModelFile, PagedRegion, Workspace, fill_weights};
 
-/// What ggml's kernels need.
-const TENSOR_ALIGNMENT: usize = 32;
+const CACHE_LINE: usize = 64;
 /// A unit of an embedding table. Flash takes as long to read less.
 const LOOKUP_UNIT: usize = 16 << 10;
 /// The units that the rows of a batch of the usual size can touch. A context with larger ones asks for more.
@@ -45,11 +44,16 @@ struct Weight {
     file_offset: u64,
     class: Class,
     range: Range<usize>,
+    /// Its bytes with the back end's padding, which has to be zeros.
+    padded_len: usize,
 }
 
-/// The tensors of each span, by their layer and whether they are only looked up. Norms and biases are
-/// under `None`: they stay resident, since a cut before one would part operations that the back end fuses.
-type Groups = BTreeMap<Option<(Layer, bool)>, Vec<Weight>>;
+/// A layer, and whether its tensors are only looked up. Norms and biases have `None`: they stay resident, since a cut
+/// before one would part operations that the back end fuses.
+type GroupKey = Option<(Layer, bool)>;
+
+/// The tensors of one span.
+type Group = (GroupKey, Vec<Weight>);
 
 /// Gives the reason if the tensors are left to stock.
 ///
@@ -61,7 +65,8 @@ pub(super) unsafe fn allocate(
     buffer_type: ggml_backend_buffer_type_t,
     described: &[llama_paging_weight],
 ) -> Result<Result<ggml_backend_buffer_t, sys::llama_paging_unpaged>> {
-    let (Some(provider), Some(settings)) = (memory::provider_of(buffer_type), runtime.engine.settings()) else {
+    let buffer_type = without_pinning(buffer_type);
+    let (Some(provider), Some(settings)) = (runtime.provider_of(buffer_type), runtime.engine.settings()) else {
         return Ok(Err(sys::LLAMA_PAGING_UNPAGED_BUFFER_TYPE));
     };
     let mut descriptors: Vec<_> = described.iter().map(|weight| weight.fd).collect();
@@ -72,23 +77,28 @@ pub(super) unsafe fn allocate(
         return Ok(Err(sys::LLAMA_PAGING_UNPAGED_NOT_REOPENED));
     };
 
-    let mut groups = Groups::new();
+    let (capabilities, mut groups) = (provider.capabilities(), BTreeMap::<GroupKey, Vec<_>>::new());
     for weight in described {
         // SAFETY: the tensor is valid, and outlives this call.
         let tensor = unsafe { Tensor::new(weight.tensor) };
-        let (class, file) = (
-            class_of(tensor, weight.lookup_only, provider.capabilities()),
-            descriptors.partition_point(|&fd| fd < weight.fd),
-        );
+        let (class, file) =
+            (class_of(tensor, weight.lookup_only, capabilities), descriptors.partition_point(|&fd| fd < weight.fd));
         let is_vector = tensor.ne[1..] == [1; 3];
         let group = (!is_vector).then(|| (layer_of(&tensor.name(), weight.lookup_only), class == Class::Lookup));
-        groups.entry(group).or_default().push(Weight { tensor, file, file_offset: weight.offset, class, range: 0..0 });
+        let (file_offset, padded_len) = (weight.offset, tensor.bytes_in(buffer_type));
+        groups.entry(group).or_default().push(Weight { tensor, file, file_offset, class, range: 0..0, padded_len });
     }
 
     let repacks = provider.repacks(buffer_type);
-    let spans = lay_out(&mut groups, repacks);
+    // SAFETY: buffer types last as long as the process.
+    let mut groups = split(groups, unsafe { ggml::ggml_backend_buft_get_max_size(buffer_type) });
+    let spans = lay_out(&mut groups, repacks, capabilities.alignment);
     let request = BufferRequest { buffer_type, spans: &spans, contents: Contents::Weights, trap: settings.config.trap };
     let buffer = NewBuffer::new(runtime, &*provider, &request)?;
+    let is_bounded = [Pool::Device, Pool::Total].into_iter().any(|pool| runtime.engine.app_budget(pool).is_some());
+    if !is_bounded {
+        check_room(&*provider, &*buffer.memory, &spans)?;
+    }
     let (mut runs, mut parts, mut steps) = (Vec::new(), Vec::new(), Vec::new());
     for ((group, weights), span) in groups.iter().zip(&spans) {
         for weight in weights {
@@ -113,7 +123,8 @@ pub(super) unsafe fn allocate(
             )?;
         }
     }
-    let weights = groups.values().flatten();
+    steps.extend(steps_between_cuts(&parts, capabilities.cuts));
+    let weights = groups.iter().flat_map(|(_, weights)| weights);
     let sources = weights.clone().map(|weight| (weight.tensor, &*files[weight.file], weight.file_offset));
     let samples = settings.config.conversation_dir.is_some().then(|| identity::sample(sources)).transpose()?;
     // A row may begin and end anywhere in a unit.
@@ -124,6 +135,31 @@ pub(super) unsafe fn allocate(
     let contents = buffers::Contents { kv: Vec::new(), samples: samples.unwrap_or_default(), lookups };
     let region = PagedRegion::new(Region::new(parts, runs), buffer.memory.clone(), files, &steps);
     Ok(Ok(buffer.register(runtime, model, region, contents)))
+}
+
+/// Fails where stock's load would, which an app may wait for to offload fewer layers.
+/// Some drivers give more than they call free, so only an attempt can tell.
+fn check_room(provider: &dyn Provider, memory: &dyn Memory, spans: &[Span]) -> Result<()> {
+    let all: Vec<_> = spans.iter().map(|span| Extent::contiguous(span.range.start, span.range.len())).collect();
+    if provider.free_bytes().is_some_and(|free| free < memory.commit_cost(&all)) {
+        memory.commit(&all, Fill::Restore)?;
+        memory.release(&all, Release::Evicted);
+    }
+    Ok(())
+}
+
+/// Without mmap, llama.cpp puts the CPU's weights in a GPU's pinned memory, only so that they are copied faster.
+fn without_pinning(buffer_type: ggml_backend_buffer_type_t) -> ggml_backend_buffer_type_t {
+    // SAFETY: buffer types and their devices last as long as the process.
+    unsafe {
+        let device = ggml::ggml_backend_buft_get_device(buffer_type);
+        let is_pinned = !device.is_null() && ggml::ggml_backend_dev_host_buffer_type(device) == buffer_type;
+        if is_pinned && !ggml::ggml_backend_dev_supports_buft(device, buffer_type) {
+            ggml::ggml_backend_cpu_buffer_type()
+        } else {
+            buffer_type
+        }
+    }
 }
 
 /// `None` unless all the files can be read again.
@@ -148,33 +184,68 @@ fn class_of(tensor: Tensor, lookup_only: bool, capabilities: Capabilities) -> Cl
     }
 }
 
-fn layer_of(name: &str, lookup_only: bool) -> Layer {
+pub(super) fn layer_of(name: &str, lookup_only: bool) -> Layer {
     let number = name.split_once("blk.").and_then(|(_, rest)| rest.split('.').next()?.parse().ok());
     let is_input =
         lookup_only || ["position_embd", "token_types", "per_layer"].iter().any(|start| name.starts_with(start));
     number.map_or(if is_input { Layer::Input } else { Layer::Output }, Layer::Block)
 }
 
+/// Puts each group in the order of its span, and parts those that one of the back end's buffers should not hold.
+fn split(groups: BTreeMap<GroupKey, Vec<Weight>>, max_bytes: usize) -> Vec<Group> {
+    let mut parted: Vec<Group> = Vec::new();
+    for (key, mut weights) in groups {
+        weights.sort_by_key(|weight| (weight.class, weight.file, weight.file_offset));
+        let mut room = 0usize;
+        for weight in weights {
+            let bytes = weight.padded_len + ALIGNMENT;
+            match parted.last_mut().filter(|_| bytes <= room) {
+                Some((_, last)) => last.push(weight),
+                None => {
+                    room = max_bytes;
+                    parted.push((key, vec![weight]));
+                }
+            }
+            room = room.saturating_sub(bytes);
+        }
+    }
+    parted
+}
+
 /// Gives each weight its range, and returns each group's span.
-fn lay_out(groups: &mut Groups, repacked: bool) -> Vec<Span> {
+fn lay_out(groups: &mut [Group], repacked: bool, alignment: usize) -> Vec<Span> {
     let mut end = 0usize;
     let spans = groups.iter_mut().map(|(group, weights)| {
-        weights.sort_by_key(|weight| (weight.class, weight.file, weight.file_offset));
         let start = end.next_multiple_of(FRAME);
         end = start;
         for weight in weights {
             let in_page = weight.file_offset as usize % ALIGNMENT;
-            let offset = if group.is_some() && !repacked && in_page.is_multiple_of(TENSOR_ALIGNMENT) {
+            let offset = if group.is_some() && !repacked && in_page.is_multiple_of(alignment) {
                 end + in_page.wrapping_sub(end) % ALIGNMENT
             } else {
-                end.next_multiple_of(2 * TENSOR_ALIGNMENT)
+                end.next_multiple_of(alignment.max(CACHE_LINE))
             };
-            end = offset + weight.tensor.bytes();
-            weight.range = offset..end;
+            end = offset + weight.padded_len;
+            weight.range = offset..offset + weight.tensor.bytes();
         }
         Span { range: start..end, kind: SpanKind::Tensors }
     });
     spans.collect()
+}
+
+/// The units that a graph needs at once, if it cannot be cut before every tensor. A back end may move a few of one
+/// layer's nodes in among the next one's.
+fn steps_between_cuts(parts: &[Part], cuts: Cuts) -> Vec<Range<usize>> {
+    let ends = parts.chunk_by(|a, b| a.layer == b.layer).scan(0, |end, layer| {
+        *end += layer.len();
+        Some(*end)
+    });
+    let edges: Vec<_> = [0, 0].into_iter().chain(ends).collect();
+    match cuts {
+        Cuts::Anywhere => Vec::new(),
+        Cuts::BetweenLayers => edges.windows(3).map(|edges| edges[0]..edges[2]).collect(),
+        Cuts::Nowhere => std::iter::once(0..parts.len()).collect(),
+    }
 }
 
 /// Tensors that are neighbours both in the file and in memory make one run, and so one read.
@@ -183,7 +254,7 @@ fn add_run(runs: &mut Vec<Run>, weight: &Weight, repack: Option<Repack>) {
         Some(run)
             if repack.is_none()
                 && run.file == weight.file
-                && weight.range.start - run.range.end < TENSOR_ALIGNMENT
+                && weight.range.start - run.range.end < FILE_ALIGNMENT
                 && run.file_offset + (weight.range.start - run.range.start) as u64 == weight.file_offset =>
         {
             run.range.end = weight.range.end;
@@ -209,7 +280,7 @@ fn cut(
         }
     };
     let dense = weights.iter().filter(|weight| weight.class == Class::Dense);
-    cut_until(dense.map(|weight| weight.range.end).max().unwrap_or(0), FRAME, Kind::Dense);
+    cut_until(dense.map(|weight| weight.range.start + weight.padded_len).max().unwrap_or(0), FRAME, Kind::Dense);
     for Weight { tensor, class, range, .. } in weights {
         match class {
             Class::Dense => {}

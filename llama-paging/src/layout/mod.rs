@@ -3,10 +3,12 @@
 mod block;
 mod extent;
 mod origin;
+mod place;
 mod region;
 
 pub use block::{BLOCK_TOKENS, BlockShape, Format, Role};
-pub(crate) use extent::{Extent, FRAME, Span, SpanKind, merged};
+pub(crate) use extent::{Extent, FRAME, Span, SpanKind, joined, merged};
 pub(crate) use origin::{Blob, Origin, Repack, Run};
+pub(crate) use place::{Footprint, Place, Pool};
 pub use region::Layer;
 pub(crate) use region::{Kind, KvBlock, Part, Region, RegionId, UnitId, Units};

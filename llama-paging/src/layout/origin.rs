@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Format;
 use crate::os::Buffer;
 
-/// A KV block in the compressed tier.
+/// A KV block in the compressed tier, or a card's unit in RAM.
 pub(crate) struct Blob {
     pub format: Format,
     pub bytes: Buffer,

@@ -5,6 +5,7 @@
 
 #[cfg(feature = "fake-memory")]
 pub mod fake;
+mod gpu;
 mod host;
 
 use std::borrow::Cow;
@@ -13,18 +14,34 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
-use llama_cpp_sys_2::{ggml_backend_buffer_t, ggml_backend_buffer_type_t, ggml_backend_buft_name};
+use llama_cpp_sys_2::{self as ggml, ggml_backend_buffer_t, ggml_backend_buffer_type_t, ggml_tensor};
+
+pub(crate) use gpu::{buffer_freed, keep_scratch};
 
 use crate::error::Result;
-use crate::layout::{BlockShape, Extent, Format, Span};
+use crate::layout::{BlockShape, Extent, Format, Place, Span};
+
+/// What the CPU's kernels need, and what a GGUF's tensors are aligned to.
+pub(crate) const FILE_ALIGNMENT: usize = 32;
+
+/// Where a graph can be cut with no change to its results.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Cuts {
+    /// Before any node that needs a unit. Its pieces are complete when they are released.
+    Anywhere,
+    /// Before the first matrix product of a layer. A cut costs time, so it is made only if memory is short.
+    BetweenLayers,
+    Nowhere,
+}
 
 /// What a kind of memory can do.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Capabilities {
-    /// It is reported as a device's.
-    pub on_device: bool,
-    /// It comes out of the RAM that the system has for the process.
-    pub takes_system_ram: bool,
+    pub place: Place,
+    /// With any but [`Cuts::Anywhere`], the memory itself waits for kernels that are still running.
+    pub cuts: Cuts,
+    /// Tensors start at multiples of this.
+    pub alignment: usize,
     /// Graphs that use it run on the CPU's threads, and so compete with restore threads for cores.
     pub computes_on_cpu: bool,
     /// Flash can be read straight into it, with no staging.
@@ -65,6 +82,8 @@ pub(crate) enum Release {
     Evicted,
     /// It holds no live token. Attention may still read it, and must then get zeros.
     Emptied,
+    /// The same, but memory that is slow to get may be kept for the next tokens, until [`Memory::trim`].
+    Reusable,
 }
 
 /// What a newly committed extent must hold.
@@ -74,6 +93,14 @@ pub(crate) enum Fill {
     Zeros,
     /// Anything, because a restore is about to write all of it.
     Restore,
+}
+
+/// A ggml buffer that holds the tensors of one span, in place of the buffer that they were allocated for.
+#[derive(Clone, Copy)]
+pub(crate) struct Shell {
+    pub buffer: ggml_backend_buffer_t,
+    /// Where the span starts, which is at the shell's base.
+    pub offset: usize,
 }
 
 /// The memory behind one ggml buffer. Offsets count from the buffer's base.
@@ -94,14 +121,30 @@ pub(crate) trait Memory: Send + Sync {
     /// The most that committing `extents` would add to [`Memory::resident_bytes`].
     fn commit_cost(&self, extents: &[Extent]) -> u64;
 
+    /// How much [`Memory::commit_cost`] can exceed what the extents would cost with nothing committed.
+    fn resize_bytes(&self) -> u64 {
+        0
+    }
+
     /// Backs all of `extents` with memory, or none of them.
     fn commit(&self, extents: &[Extent], fill: Fill) -> Result<()>;
 
     /// Gives committed extents back.
     fn release(&self, extents: &[Extent], why: Release);
 
+    /// The part of [`Memory::resident_bytes`] that is kept only for reuse.
+    fn spare_bytes(&self) -> u64 {
+        0
+    }
+
+    /// Frees that part.
+    fn trim(&self) {}
+
     /// Makes extents that were released as [`Release::Evicted`] count as [`Release::Emptied`].
     fn forget(&self, _extents: &[Extent]) {}
+
+    /// Makes extents that are empty count as [`Release::Evicted`].
+    fn note_evicted(&self, _extents: &[Extent]) {}
 
     /// Names the allocation that holds `offset`. Memory is returned only when all the extents of
     /// an allocation are released, so the planner keeps or evicts them together.
@@ -110,6 +153,24 @@ pub(crate) trait Memory: Send + Sync {
     /// What the allocation that holds `offset` takes beyond its committed extents. It goes when they all do.
     fn slack(&self, _offset: usize) -> u64 {
         0
+    }
+
+    /// One for each span, or none if tensors go into the buffer itself.
+    fn shells(&self) -> Vec<Shell> {
+        Vec::new()
+    }
+
+    /// How far a kernel's view of the span that holds `offset` may reach while that byte is committed.
+    fn addressable_end(&self, _offset: usize) -> usize {
+        usize::MAX
+    }
+
+    /// The indices of the nodes that have to begin a piece, if these are to be cut at all.
+    ///
+    /// # Safety
+    /// The nodes are those of a live graph.
+    unsafe fn forced_cuts(&self, _nodes: &[*mut ggml_tensor]) -> Vec<usize> {
+        Vec::new()
     }
 
     /// Where the CPU can reach a committed byte, if it can. The rest of its extent follows it.
@@ -134,15 +195,17 @@ pub(crate) trait Memory: Send + Sync {
 
 /// What a graph would make of a compute buffer.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct ScratchCost {
+pub(crate) struct ScratchCost<T = u64> {
     /// What the buffer would hold if it were released first.
-    pub alone: u64,
+    pub alone: T,
     /// What the graph would add to what it holds now.
-    pub growth: u64,
+    pub growth: T,
 }
 
 /// A compute buffer, whose contents matter only while a graph runs. `addresses` are those of a graph's tensors.
 pub(crate) trait Scratch: Send + Sync {
+    fn place(&self) -> Place;
+
     fn resident_bytes(&self) -> u64;
 
     /// It is called under the engine's lock, so it must not call a driver.
@@ -164,6 +227,9 @@ pub(crate) trait DeviceStaging: Send + Sync {
 
     /// Frees what it can. Called at any time, from any thread.
     fn release(&self);
+
+    /// The same for the part that is on the device. Pinned RAM stays, for a quick return.
+    fn release_device(&self) {}
 }
 
 /// A kind of memory, as ggml's buffer types show it.
@@ -172,17 +238,32 @@ pub(crate) trait Provider: Send + Sync {
 
     fn capabilities(&self) -> Capabilities;
 
+    /// The memory that a card says is free. `None` for any other kind.
+    fn free_bytes(&self) -> Option<u64> {
+        None
+    }
+
     /// Whether the buffer type interleaves the rows of weights as they are set.
     fn repacks(&self, _buffer_type: ggml_backend_buffer_type_t) -> bool {
         false
     }
 
     /// Makes a buffer that covers the request's spans, with nothing committed. The pager places tensors in it
-    /// with `ggml_backend_tensor_alloc`, on 32-byte boundaries, and answers ggml's get, set, memset,
+    /// with `ggml_backend_tensor_alloc`, and answers ggml's get, set, memset,
     /// copy and clear for them through the [`Memory`].
     fn allocate(&self, request: &BufferRequest<'_>) -> Result<(ggml_backend_buffer_t, Arc<dyn Memory>)>;
 
-    /// The pager's handle on a compute buffer of a type that it owns.
+    /// Makes a compute buffer that has no memory yet. Null leaves that to the buffer type.
+    fn allocate_scratch(&self, _size: usize) -> Result<ggml_backend_buffer_t> {
+        Ok(std::ptr::null_mut())
+    }
+
+    /// The most memory that a compute buffer of this size takes.
+    fn scratch_limit(&self, size: usize) -> u64 {
+        size as u64
+    }
+
+    /// The pager's handle on a compute buffer that its buffer type allocated.
     fn scratch(&self, buffer: ggml_backend_buffer_t) -> Option<Arc<dyn Scratch>>;
 
     fn staging(&self) -> Option<Arc<dyn DeviceStaging>> {
@@ -200,13 +281,41 @@ pub(crate) fn register(provider: Arc<dyn Provider>) {
         .rcu(|known| Some(Arc::new(known.iter().flat_map(|known| known.iter()).chain([&provider]).cloned().collect())));
 }
 
-/// `None` if the buffer type cannot be paged.
-pub(crate) fn provider_of(buffer_type: ggml_backend_buffer_type_t) -> Option<Arc<dyn Provider>> {
+/// `None` if the buffer type cannot be paged. `unified` is [`crate::PagerConfig::with_unified_memory`].
+pub(crate) fn provider_of(buffer_type: ggml_backend_buffer_type_t, unified: bool) -> Option<Arc<dyn Provider>> {
+    registered_for(buffer_type).or_else(|| gpu::provider_of(buffer_type, unified))
+}
+
+fn registered_for(buffer_type: ggml_backend_buffer_type_t) -> Option<Arc<dyn Provider>> {
     let (host, registered): (Arc<dyn Provider>, _) = (Arc::new(host::Host), PROVIDERS.load());
     registered.iter().flat_map(|known| known.iter()).chain([&host]).find(|kind| kind.owns(buffer_type)).cloned()
 }
 
+/// The pager's handle on a live compute buffer. `None` if it cannot be paged.
+pub(crate) fn scratch_of(
+    buffer: ggml_backend_buffer_t,
+    buffer_type: ggml_backend_buffer_type_t,
+) -> Option<Arc<dyn Scratch>> {
+    gpu::scratch_of(buffer).or_else(|| registered_for(buffer_type)?.scratch(buffer))
+}
+
+/// Where any buffer type's memory is, as far as ggml tells.
+pub(crate) fn place_of(buffer_type: ggml_backend_buffer_type_t) -> Place {
+    // SAFETY: buffer types and their devices last as long as the process.
+    unsafe {
+        let device = ggml::ggml_backend_buft_get_device(buffer_type);
+        if device.is_null() || ggml::ggml_backend_buft_is_host(buffer_type) {
+            return Place::Host;
+        }
+        match ggml::ggml_backend_dev_type(device) {
+            ggml::GGML_BACKEND_DEVICE_TYPE_CPU | ggml::GGML_BACKEND_DEVICE_TYPE_ACCEL => Place::Host,
+            ggml::GGML_BACKEND_DEVICE_TYPE_IGPU => Place::SharedDevice,
+            _ => Place::Card,
+        }
+    }
+}
+
 pub(crate) fn name_of(buffer_type: ggml_backend_buffer_type_t) -> Cow<'static, str> {
     // SAFETY: buffer types and their names last as long as the process.
-    unsafe { CStr::from_ptr(ggml_backend_buft_name(buffer_type)) }.to_string_lossy()
+    unsafe { CStr::from_ptr(ggml::ggml_backend_buft_name(buffer_type)) }.to_string_lossy()
 }

@@ -13,8 +13,8 @@ use super::profile::Profile;
 use super::programs::Programs;
 use super::staging::{self, StagingPool};
 use super::tuning::{Tuning, shortcoming};
-use crate::layout::FRAME;
-use crate::memory::{Capabilities, DeviceStaging};
+use crate::layout::{FRAME, Place};
+use crate::memory::{Capabilities, Cuts, DeviceStaging, FILE_ALIGNMENT};
 use crate::os::Process;
 use crate::sync::lock;
 
@@ -67,9 +67,11 @@ impl Gpu {
     }
 
     pub fn capabilities(&self) -> Capabilities {
+        let takes_system_ram = self.shares_memory || self.facts.is_cpu || self.facts.unified_memory;
         Capabilities {
-            on_device: true,
-            takes_system_ram: self.shares_memory || self.facts.is_cpu || self.facts.unified_memory,
+            place: if takes_system_ram { Place::SharedDevice } else { Place::Card },
+            cuts: Cuts::Anywhere,
+            alignment: FILE_ALIGNMENT,
             computes_on_cpu: false,
             reads_in_place: false,
             uploads: !self.shares_memory,
@@ -125,6 +127,10 @@ impl DeviceStaging for Gpu {
 
     fn release(&self) {
         self.pinned.free_idle();
+        self.release_device();
+    }
+
+    fn release_device(&self) {
         self.lanes.free_workspaces();
     }
 }

@@ -77,7 +77,7 @@ impl Paged {
             let (first_slab, first_entry, Range { start, end }) = (slabs.len(), entries, span.range.clone());
             match span.kind {
                 SpanKind::Tensors => slabs.push(start..end),
-                SpanKind::Blocks { block_bytes } => {
+                SpanKind::Blocks { block_bytes, .. } => {
                     entries += (end - start).div_ceil(block_bytes);
                     let mut next = start;
                     while next < end {
@@ -172,7 +172,7 @@ impl Paged {
     /// Enters the blocks of an extent in the table, or takes them out.
     fn enter(&self, state: &mut State, extent: Extent, present: bool) {
         let SpanIndex { span, entries, .. } = &self.spans[self.span_of(extent.offset)];
-        if let SpanKind::Blocks { block_bytes } = span.kind {
+        if let SpanKind::Blocks { block_bytes, .. } = span.kind {
             let first = entries.start + (extent.offset - span.range.start) / block_bytes;
             state.present[first..][..extent.len.div_ceil(block_bytes)].fill(present);
         }
@@ -196,7 +196,7 @@ impl Paged {
         let SpanIndex { span: Span { range, kind }, slabs, entries } = &self.spans[self.span_of(offset)];
         let within = (offset - range.start) as u64;
         lock(&self.state).damage.clone().map_or(Ok(()), Err)?;
-        let (&SpanKind::Blocks { block_bytes }, Some((_, tables))) = (kind, &self.tables) else {
+        let (&SpanKind::Blocks { block_bytes, .. }, Some((_, tables))) = (kind, &self.tables) else {
             let allocation = self.allocation(slabs.start)?;
             lane.holds(&allocation);
             return Ok(Place { address: allocation.address + within, ..Place::default() });
@@ -226,7 +226,7 @@ impl Paged {
     /// A block that is not committed reads as zeros, whatever its slab holds.
     fn blank_absent_blocks(&self, extent: Extent, out: &mut [u8]) {
         let SpanIndex { span, entries, .. } = &self.spans[self.span_of(extent.offset)];
-        let SpanKind::Blocks { block_bytes } = span.kind else { return };
+        let SpanKind::Blocks { block_bytes, .. } = span.kind else { return };
         let state = lock(&self.state);
         for (range, strip) in extent.ranges().zip(out.chunks_mut(extent.len.max(1))) {
             let (start, end) = (range.start - span.range.start, range.end - span.range.start);
@@ -306,7 +306,7 @@ impl Memory for Paged {
             }
         }
         drop(state);
-        if why == Release::Emptied {
+        if why != Release::Evicted {
             self.clear_strips(extents);
         }
     }

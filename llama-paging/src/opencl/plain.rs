@@ -10,6 +10,7 @@ use super::allocation::Allocation;
 use super::error::{OpenClError, Result};
 use super::gpu::Gpu;
 use crate::error::Result as PagerResult;
+use crate::layout::Place;
 use crate::memory::{Scratch, ScratchCost};
 use crate::sync::lock;
 
@@ -76,6 +77,10 @@ impl Plain {
 }
 
 impl Scratch for Plain {
+    fn place(&self) -> Place {
+        self.gpu.capabilities().place
+    }
+
     fn resident_bytes(&self) -> u64 {
         lock(&self.state).allocation.as_ref().map_or(0, |allocation| allocation.cost())
     }

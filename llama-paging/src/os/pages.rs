@@ -131,8 +131,22 @@ impl Pages {
     /// # Safety
     /// The memory is mapped, and nothing touches it while it traps.
     pub unsafe fn set_trap(&self, range: Range<usize>, trap: bool) -> Result<()> {
-        let protection = if trap { libc::PROT_NONE } else { READ_WRITE };
         // SAFETY: the range is mapped, and nothing touches it while it traps.
+        unsafe { self.protect(range, if trap { libc::PROT_NONE } else { READ_WRITE }) }
+    }
+
+    /// # Safety
+    /// The memory is mapped, and nothing writes to it until [`Pages::set_trap`] allows that.
+    #[cfg(feature = "fake-memory")]
+    pub unsafe fn set_read_only(&self, range: Range<usize>) -> Result<()> {
+        // SAFETY: the range is mapped, and nothing writes to it.
+        unsafe { self.protect(range, libc::PROT_READ) }
+    }
+
+    /// # Safety
+    /// The memory is mapped, and nothing makes an access that `protection` forbids.
+    unsafe fn protect(&self, range: Range<usize>, protection: i32) -> Result<()> {
+        // SAFETY: the range is mapped, and no forbidden access is made.
         match unsafe { libc::mprotect(self.address(&range), range.len(), protection) } {
             0 => Ok(()),
             _ => Err(PagerError::out_of_memory(range.len())),

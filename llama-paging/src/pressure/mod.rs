@@ -25,6 +25,8 @@
 //! | the limits of the process's cgroup and its ancestors, v1 or v2 | keeps a tenth of the limit free, at most 512 MiB, and what others will take in 60 ms at their rate |
 //! | `MemAvailable` | the same, for the whole machine |
 //!
+//! These are about RAM, so they leave a discrete card as it is. The idle timeout and the background free the card too.
+//!
 //! The monitor's thread sleeps until the kernel wakes it. It sets a timer only for the idle
 //! timeout, in the background, while it holds the budget down, and where no event would come in
 //! time: with none of the first three sources, or under a cgroup v2 `memory.max` with no

@@ -8,6 +8,7 @@ use super::MonitorConfig;
 use super::growth::Growth;
 use super::policy::{Decision, Observation, Policy, Signal};
 use super::sources::{SLOWEST_LOOK, Sources};
+use crate::layout::{Footprint, Pool};
 use crate::os::threads;
 use crate::os::watch::{self, Watch};
 use crate::{EvictReport, Pager, PagerError};
@@ -51,7 +52,7 @@ impl Runner {
             let decision = self.policy.decide(&signals, &seen);
             signals.clear();
             self.carry_out(&decision, &seen);
-            if decision.evict_to.is_some() {
+            if decision.evict_to().is_some() {
                 continue;
             }
 
@@ -71,36 +72,43 @@ impl Runner {
 
     fn observe(&mut self, start: Instant) -> Observation {
         // A restore moves bytes from free to resident meanwhile. The lower figure counts none twice.
-        let before = self.pager.stats().resident_bytes;
+        let (before, _) = self.ram_use();
         let (headroom, own, now) = (self.sources.headroom(), self.sources.own_bytes(), start.elapsed());
-        let stats = self.pager.stats();
+        let (resident, working_set) = self.ram_use();
         Observation {
             now,
             expected_growth: headroom.zip(own).map_or(0, |(room, own)| self.growth.expected(now, room, own)),
-            resident: stats.resident_bytes.min(before),
-            working_set: stats.working_set_bytes.min(self.pager.budget().unwrap_or(u64::MAX)),
+            resident: resident[Pool::Ram].min(before[Pool::Ram]),
+            resident_anywhere: resident[Pool::Total].min(before[Pool::Total]),
+            working_set: working_set.min(self.pager.budget().unwrap_or(u64::MAX)),
             idle_for: self.pager.idle_for(),
             headroom,
         }
     }
 
+    fn ram_use(&self) -> (Footprint, u64) {
+        self.pager.engine().map(|engine| engine.ram_use()).unwrap_or_default()
+    }
+
     fn carry_out(&mut self, decision: &Decision, seen: &Observation) {
-        if decision.evict_to.is_some() || decision.prefetch {
+        if decision.evict_to().is_some() || decision.prefetch.is_some() {
             tracing::debug!(?decision, ?seen, "the pressure monitor acts");
         }
         self.set_cap(decision.cap);
-        // The cap has done this already, unless a decode needs more than the target.
-        if let Some(target) = decision.evict_to.filter(|&target| self.pager.stats().resident_bytes > target) {
-            report(self.pager.evict_to(target));
+        // The cap has met the target for RAM already, unless a decode needs more.
+        for (pool, target) in [(Pool::Total, decision.evict_all_to), (Pool::Ram, decision.evict_ram_to)] {
+            if let Some(target) = target.filter(|&target| self.ram_use().0[pool] > target) {
+                report(self.pager.engine().and_then(|engine| engine.evict_to(pool, target)));
+            }
         }
-        if decision.prefetch {
-            self.pager.prefetch();
+        if let (Some(pool), Ok(engine)) = (decision.prefetch, self.pager.engine()) {
+            engine.prefetch(pool);
         }
     }
 
     fn set_cap(&mut self, cap: Option<u64>) {
         if std::mem::replace(&mut self.cap, cap) != cap {
-            report(self.pager.set_pressure_bound(cap));
+            report(self.pager.engine().and_then(|engine| engine.set_pressure_bound(cap)));
         }
     }
 }

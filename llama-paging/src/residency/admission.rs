@@ -9,7 +9,8 @@ use super::parts::queue::{Priority, Source};
 use super::parts::unit::{Residence, Unit};
 use super::{Engine, Need, State};
 use crate::error::{PagerError, Result};
-use crate::layout::{Kind, UnitId, Units};
+use crate::layout::{Footprint, Kind, Pool, UnitId, Units};
+use crate::memory::Cuts;
 
 /// How much a restore thread admits before it takes a job. Admission then stays well ahead of the threads.
 const ADMISSION_STEP: u64 = 64 << 20;
@@ -18,13 +19,15 @@ const ADMISSION_STEP: u64 = 64 << 20;
 pub(super) struct Admission {
     /// How things stood when looking ahead last found no room. It is not tried again until that changes.
     blocked_at: Option<RoomMark>,
+    /// The same for the prefetch, which waits only while restores are freeing their copies in RAM.
+    prefetch_blocked_at: Option<RoomMark>,
 }
 
 /// It changes whenever room may have come free, or a pass has come to want something else.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct RoomMark {
-    ceiling: Option<u64>,
-    held: u64,
+    ceilings: [Option<u64>; 3],
+    held: Footprint,
     new_victims: u64,
     passes: u64,
 }
@@ -40,7 +43,8 @@ fn is_absent(unit: &Unit) -> bool {
 impl State {
     pub(super) fn room_mark(&self) -> RoomMark {
         let new_victims = self.table.events().new_victims;
-        RoomMark { ceiling: self.ceiling(), held: self.held_bytes(), new_victims, passes: self.passes.position() }
+        let ceilings = Pool::ALL.map(|pool| self.ceiling(pool));
+        RoomMark { ceilings, held: self.held(), new_victims, passes: self.passes.position() }
     }
 
     pub(super) fn enqueue(&mut self, ids: &[UnitId], priority: Priority) {
@@ -73,7 +77,12 @@ impl State {
     fn next_to_admit(&self) -> Option<(Vec<Need>, Priority)> {
         let is_open = || self.admission.blocked_at.is_none_or(|mark| mark != self.room_mark());
         let ahead = self.passes.iter().find_map(|progress| progress.ahead()).filter(|_| is_open());
-        let prefetch = || Some((vec![Need::read(0, self.queue.next_prefetch()?.clone())], Priority::Prefetch));
+        let waits = |mark| self.table.totals().unfilled > 0 && mark == self.room_mark();
+        let prefetch = || {
+            let units =
+                self.queue.next_prefetch().filter(|_| !self.admission.prefetch_blocked_at.is_some_and(waits))?;
+            Some((vec![Need::read(0, units.clone())], Priority::Prefetch))
+        };
         ahead.map(|needs| (needs.to_vec(), Priority::Ahead)).or_else(prefetch)
     }
 
@@ -83,7 +92,10 @@ impl State {
 
     /// Whether restores are queued or running, or more can be admitted.
     pub(super) fn is_restoring(&self) -> bool {
-        let can_admit = || self.table.totals().absent > 0 && self.next_to_admit().is_some();
+        let can_admit = || {
+            let is_lacking = self.table.totals().absent > 0 || self.queue.next_prefetch().is_some();
+            is_lacking && self.next_to_admit().is_some()
+        };
         self.table.totals().unfilled > 0 || self.queue.running() > 0 || (!self.activity.closed && can_admit())
     }
 }
@@ -100,7 +112,7 @@ impl Mover<'_, '_> {
             let Some((needs, priority)) = self.next_to_admit() else { return };
             let absent = select(&needs, &self.table, |_, unit| is_absent(unit));
             let excess = self.excess(self.commit_cost(&absent));
-            if excess > 0 && priority == Priority::Ahead {
+            if let Some(excess) = excess.filter(|_| priority == Priority::Ahead) {
                 if !self.table.is_ranked() {
                     self.rank_victims();
                     continue;
@@ -109,12 +121,27 @@ impl Mover<'_, '_> {
                     continue;
                 }
             }
-            match (excess == 0).then(|| self.commit_absent(&absent, priority)) {
+            if excess.is_some() && priority == Priority::Prefetch && self.compressed_bytes() > 0 {
+                let retired = self.staging.take_retired(usize::MAX);
+                if !retired.is_empty() {
+                    self.unlocked(|| drop(retired));
+                    continue;
+                }
+                if self.table.totals().unfilled > 0 {
+                    self.admission.prefetch_blocked_at = Some(self.room_mark());
+                    return;
+                }
+            }
+            match excess.is_none().then(|| self.commit_absent(&absent, priority)) {
                 Some(Ok(())) => admitted += absent.iter().map(|&id| self.table.part(id).bytes()).sum::<u64>(),
                 // A failure is met again, and reported, by the step that needs the units.
                 _ if priority == Priority::Ahead => self.block_look_ahead(),
                 refusal => {
-                    self.queue.retain_prefetch(|_| false);
+                    // What lies outside a full pool may still fit.
+                    let State { queue, table, .. } = &mut **self;
+                    let place = |units: &Units| table.region(units.region).capabilities.place;
+                    let full = excess.filter(|full| full.pool.holds(place(&needs[0].units)));
+                    queue.retain_prefetch(|units| full.is_some_and(|full| !full.pool.holds(place(units))));
                     refusal.and_then(Result::err).inspect(|error| _ = self.queue.note_failure(error));
                 }
             }
@@ -136,15 +163,20 @@ impl Mover<'_, '_> {
 }
 
 impl Engine {
-    /// Queues all that is absent, in forward-pass order, as far as the budget allows. Experts come
-    /// last, the most used first. Rows of an embedding table are left until they are looked up.
-    pub fn prefetch(self: &Arc<Self>) {
+    /// Queues all that `pool` lacks, in forward-pass order, as far as the budget allows. Experts come
+    /// last, the most used first. Rows of an embedding table are left until they are looked up, unless there is a GPU:
+    /// it makes a token in little more time than flash takes for a row.
+    pub fn prefetch(self: &Arc<Self>, pool: Pool) {
         self.follow_system_room();
         let mut state = self.lock();
         let table = &state.table;
-        let wanted = table.iter().filter(|(_, part, unit)| is_absent(unit) && part.kind != Kind::Lookup);
+        let has_gpu = table.entries().any(|entry| entry.region.capabilities.cuts != Cuts::Anywhere);
+        let wanted = table.iter().filter(|(_, part, unit)| is_absent(unit) && (has_gpu || part.kind != Kind::Lookup));
         let mut wanted: Vec<_> = wanted
-            .map(|(id, part, unit)| ((part.is_sparse(), Reverse(unit.usage.heat as u64), part.layer), id))
+            .filter(|(id, ..)| pool.holds(table.region(id.region).capabilities.place))
+            .map(|(id, part, unit)| {
+                ((part.kind == Kind::Lookup, part.is_sparse(), Reverse(unit.usage.heat as u64), part.layer), id)
+            })
             .collect();
         wanted.sort_unstable();
         let runs = wanted.chunk_by(|(key, id), (next_key, next)| {
@@ -161,7 +193,7 @@ impl Engine {
 
     pub fn wait_until_restored(self: &Arc<Self>) -> Result<()> {
         self.lock().wait_until(|state| !state.evictions.is_running());
-        self.prefetch();
+        self.prefetch(Pool::Total);
         let mut state = self.lock();
         state.restore_until(|state| !state.is_restoring() || state.activity.closed);
         if state.activity.closed {

@@ -8,6 +8,7 @@ use super::parts::unit::Residence;
 use super::{Engine, State};
 use crate::error::Result;
 use crate::layout::{UnitId, Units};
+use crate::memory::Release;
 use crate::store::Slot;
 
 /// A block as flash holds it.
@@ -21,13 +22,18 @@ pub(crate) struct Stored {
 impl Guard<'_> {
     /// Forgets the contents of sorted blocks, once the threads that are working on them have finished.
     pub(super) fn empty_blocks(&mut self, mut ids: Vec<UnitId>) {
+        if ids.is_empty() {
+            return self.reclaim_later();
+        }
         while let Some(&first) = ids.first() {
             self.wait_until(move |state| state.table.is_idle(first));
             let mut mover = self.mover();
             ids.retain(|&id| mover.table[id].residence != Residence::Empty);
             let idle: Vec<_> = ids.extract_if(.., |&mut id| mover.table.is_idle(id)).collect();
-            mover.empty(&idle);
+            let may_keep = mover.settings.is_some() && !mover.is_tight();
+            mover.empty(&idle, if may_keep { Release::Reusable } else { Release::Emptied });
         }
+        self.trim_later();
         // The file never holds more than a quarter beyond its blocks, and so is not punched for each one that goes.
         match self.store().filter(|store| store.dropped_bytes() > store.bytes() / 4) {
             Some(store) => self.unlocked(|| store.reclaim()),
@@ -93,19 +99,20 @@ impl Engine {
         Ok(blocks.iter().map(stored).collect())
     }
 
-    /// Makes empty blocks evicted ones, to be restored from these slots.
+    /// Makes blocks that hold no cell evicted ones, to be restored from these slots.
     pub fn map_blocks(self: &Arc<Self>, mut blocks: Vec<(UnitId, Stored)>) {
         blocks.sort_unstable_by_key(|&(id, _)| id);
-        let mut state = self.lock();
+        let (ids, mut state): (Vec<_>, _) = (blocks.iter().map(|&(id, _)| id).collect(), self.lock());
+        // A device may have been given memory for a block that a graph only read.
+        state.empty_blocks(ids.clone());
         let mut mover = state.mover();
         for (id, Stored { slot, degraded }) in &blocks {
-            assert_eq!(mover.table[*id].residence, Residence::Empty);
             mover.table.update(&id.alone(), |unit| {
                 (unit.residence, unit.slot, unit.degraded) = (Residence::Absent, Some(slot.clone()), *degraded);
             });
         }
         mover.timeline.restart();
-        mover.arm_traps(&blocks.iter().map(|&(id, _)| id).collect::<Vec<_>>());
+        mover.note_evicted(&ids);
     }
 
     pub fn note_written(self: &Arc<Self>, bytes: u64) {

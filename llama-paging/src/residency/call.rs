@@ -8,7 +8,7 @@ use super::lock::Guard;
 use super::undo::UndoLog;
 use super::{ContextId, ContextLimits, Engine, State};
 use crate::error::Result;
-use crate::layout::Units;
+use crate::layout::{Footprint, Pool, Units};
 use crate::memory::{Scratch, ScratchCost};
 
 /// The part of a compute buffer that a graph uses.
@@ -19,11 +19,10 @@ pub(crate) struct ScratchUse {
     pub addresses: Vec<Range<usize>>,
 }
 
-fn cost_of(uses: &[ScratchUse]) -> ScratchCost {
-    let costs = uses.iter().map(|used| used.buffer.cost(&used.addresses));
-    costs.fold(ScratchCost::default(), |sum, cost| ScratchCost {
-        alone: sum.alone + cost.alone,
-        growth: sum.growth + cost.growth,
+fn cost_of(uses: &[ScratchUse]) -> ScratchCost<Footprint> {
+    uses.iter().fold(ScratchCost::default(), |sum, ScratchUse { buffer, addresses }| {
+        let (cost, placed) = (buffer.cost(addresses), |bytes| Footprint::of(buffer.place(), bytes));
+        ScratchCost { alone: sum.alone + placed(cost.alone), growth: sum.growth + placed(cost.growth) }
     })
 }
 
@@ -60,7 +59,9 @@ impl Engine {
 
     /// `threads` is how many a call that runs graphs has for them.
     pub fn begin_call(self: &Arc<Self>, context: ContextId, threads: Option<usize>, nested: bool) -> Result<Call> {
-        self.follow_system_room();
+        if threads.is_none() || !self.inspect(State::runs_on_card_alone) {
+            self.follow_system_room();
+        }
         let mut state = self.lock();
         state.activity.calls += 1;
         if let Some(threads) = threads {
@@ -74,13 +75,17 @@ impl Engine {
 }
 
 impl State {
-    /// Whether the budget holds `bytes` of compute buffers for a context beside those of the others that are running.
-    fn scratch_fits(&self, context: ContextId, bytes: u64) -> bool {
-        let others = self.contexts.granted_to_others(Some(context)).unwrap_or(0) + self.activity.undo_bytes;
-        self.budget.requested().is_none_or(|bound| self.base_for_any_batch() + others + bytes <= bound)
+    /// Whether the bounds hold `bytes` of compute buffers for a context beside those of the others that are running.
+    fn scratch_fits(&self, context: ContextId, bytes: Footprint) -> bool {
+        let others = self.contexts.granted_to_others(Some(context)).unwrap_or_default();
+        let all = bytes + others + Footprint::on_host(self.activity.undo_bytes);
+        let fits = |pool| {
+            self.budgets[pool].requested().is_none_or(|bound| self.base_for_any_batch(pool) + all[pool] <= bound)
+        };
+        Pool::ALL.into_iter().all(fits)
     }
 
-    fn may_compute(&self, context: ContextId, bytes: u64) -> bool {
+    fn may_compute(&self, context: ContextId, bytes: Footprint) -> bool {
         let is_alone = self.contexts.granted_to_others(Some(context)).is_none();
         self.contexts.is_next(context) && (is_alone || self.scratch_fits(context, bytes))
     }
@@ -89,10 +94,9 @@ impl State {
 impl Call {
     /// Gives a graph its compute buffers, which have room for `capacity` bytes in all. What they held may be lost.
     /// Contexts take turns if the budget cannot hold their compute buffers side by side.
-    pub fn admit(&mut self, uses: &[ScratchUse], capacity: u64) -> Result<()> {
+    pub fn admit(&mut self, uses: &[ScratchUse], capacity: Footprint) -> Result<()> {
         let (context, mut state) = (self.context, self.engine.lock());
-        self.wait_turn(&mut state, uses, capacity)?;
-        if cost_of(uses).growth == 0 {
+        if self.wait_turn(&mut state, uses, capacity)?[Pool::Total] == 0 {
             return Ok(());
         }
         state.begin_making_room();
@@ -102,26 +106,30 @@ impl Call {
             |_| cost_of(uses).growth,
             |mover| {
                 uses.iter().for_each(|used| mover.contexts.add_buffer(context, &used.buffer));
-                let occupied = mover.unlocked(|| uses.iter().try_for_each(|used| used.buffer.occupy(&used.addresses)));
+                let occupy = || uses.iter().try_for_each(|used| used.buffer.occupy(&used.addresses));
+                let occupied = mover.allocate(|mover| mover.unlocked(occupy));
                 mover.recount_buffers(context);
                 occupied
             },
         )
     }
 
-    fn wait_turn(&self, state: &mut Guard<'_>, uses: &[ScratchUse], capacity: u64) -> Result<()> {
+    /// Returns how much the compute buffers have to grow.
+    fn wait_turn(&self, state: &mut Guard<'_>, uses: &[ScratchUse], capacity: Footprint) -> Result<Footprint> {
         let context = self.context;
         loop {
             let mut mover = state.mover();
             let (ScratchCost { alone, growth }, held) = (cost_of(uses), mover.contexts.bytes_of(context));
             mover.contexts.note_batch(context, alone, capacity);
-            mover.budget.check(&mover.floor(), alone)?;
-            if held + growth > alone && held > 0 && !mover.scratch_fits(context, held + growth) {
+            mover.check_budgets(alone)?;
+            let has_spare = (held + growth)[Pool::Total] > alone[Pool::Total] && held[Pool::Total] > 0;
+            let is_wasteful = || held[Pool::Device] > 2 * alone[Pool::Device] && mover.is_tight();
+            if has_spare && (is_wasteful() || !mover.scratch_fits(context, held + growth)) {
                 // Earlier graphs have touched pages that this one does not need.
                 mover.release_buffers(context);
             } else if self.nested || mover.may_compute(context, held + growth) {
                 mover.contexts.grant(context, held + growth);
-                return Ok(());
+                return Ok(growth);
             } else {
                 mover.contexts.wait_turn(context);
                 drop(mover);
@@ -161,8 +169,13 @@ impl Drop for Call {
                 state.costs.finish_return(began.elapsed().as_secs_f64());
             }
             // Under a tight budget, what a large batch touched is better spent on weights while tokens are generated.
-            let bytes = state.contexts.bytes_of(self.context);
-            let too_much = state.is_tight() && state.bound().is_some_and(|bound| bytes > bound / 64);
+            // A device's buffers are slow to get back, so they go only when a smaller graph comes.
+            let held = state.contexts.bytes_of(self.context);
+            let on_host = held[Pool::Total] - held[Pool::Device];
+            let too_much = [Pool::Ram, Pool::Total].into_iter().any(|pool| {
+                state.excess_in(pool, state.absent()).is_some()
+                    && state.bound(pool).is_some_and(|bound| on_host > bound / 64)
+            });
             if state.contexts.end_computing(self.context) || too_much {
                 state.mover().release_buffers(self.context);
             }

@@ -4,8 +4,12 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::lock::Guard;
+use super::placement::Routes;
+use super::save::Move;
 use super::{Engine, State};
 use crate::error::{PagerError, Result, catch_panic};
+use crate::layout::Pool;
+use crate::memory::DeviceStaging;
 use crate::os;
 use crate::stats::EvictReport;
 
@@ -45,18 +49,21 @@ impl State {
 }
 
 impl Engine {
-    pub fn evict_to(self: &Arc<Self>, target: u64) -> Result<EvictReport> {
+    pub fn evict_to(self: &Arc<Self>, pool: Pool, target: u64) -> Result<EvictReport> {
+        if pool == Pool::Device {
+            self.follow_system_room();
+        }
         let (start, mut state) = (Instant::now(), self.lock());
         state.wait_until(|state| !state.evictions.running);
-        let (resident_before, written_before) = (state.resident_bytes(), state.costs.bytes_written);
-        (state.evictions.running, state.evictions.wants_pins_back) = (true, resident_before > target);
+        let (before, written_before) = (state.resident(), state.costs.bytes_written);
+        (state.evictions.running, state.evictions.wants_pins_back) = (true, before[pool] > target);
         drop(state);
-        let shortfall = catch_panic(|| Ok(self.lock().evict_in_rounds(target)));
+        let shortfall = catch_panic(|| Ok(self.lock().evict_in_rounds(pool, target)));
 
         let mut state = self.lock();
         state.evictions = Evictions { finished: state.evictions.finished + 1, ..Evictions::default() };
         state.timeline.restart();
-        let (resident_after, written_bytes) = (state.resident_bytes(), state.costs.bytes_written - written_before);
+        let (after, written_bytes) = (state.resident(), state.costs.bytes_written - written_before);
         let predicted_return = state.forecast_return();
         let files: Vec<_> = state.table.entries().flat_map(|entry| entry.region.files.clone()).collect();
         drop(state);
@@ -65,14 +72,16 @@ impl Engine {
         os::trim_allocator();
         let elapsed = start.elapsed();
         let report = EvictReport {
-            resident_before,
-            resident_after,
+            resident_before: before[Pool::Total],
+            resident_after: after[Pool::Total],
+            device_before: before[Pool::Device],
+            device_after: after[Pool::Device],
             written_bytes,
             predicted_return,
             shortfall: shortfall?,
             elapsed,
         };
-        tracing::debug!(?report, target, "evicted");
+        tracing::debug!(?report, ?pool, target, "evicted");
         Ok(report)
     }
 }
@@ -80,28 +89,35 @@ impl Engine {
 impl Guard<'_> {
     /// Evicts in rounds, since compressed sizes are estimates, and units in use come free later.
     /// Returns the failure that kept it from the target, if one did.
-    fn evict_in_rounds(&mut self, target: u64) -> Option<PagerError> {
+    fn evict_in_rounds(&mut self, pool: Pool, target: u64) -> Option<PagerError> {
         // A block is held both ways for a moment, which a tight budget has no room for.
-        let roomy = self.bound().is_none_or(|bound| self.working_set_bytes() <= bound / 2);
-        let mut compress =
-            roomy && self.costs.compressed_tier_can_pay() && self.config().is_some_and(|config| config.compression);
-        let mut failure = None;
+        let roomy = |pool| self.bound(pool).is_none_or(|bound| self.working_set(pool) <= bound / 2);
+        let may_compress =
+            self.costs.compressed_tier_can_pay() && self.config().is_some_and(|config| config.compression);
+        let compress = pool != Pool::Device && roomy(Pool::Ram) && roomy(Pool::Total) && may_compress;
+        let (mut routes, mut failure) = (Routes { compress, offload: pool == Pool::Device, write: true }, None);
         loop {
             let mut mover = self.mover();
             mover.cancel_restores();
-            if mover.resident_bytes() > target {
+            if mover.resident()[pool] > target {
                 mover.release_idle_memory();
                 let devices = mover.staging.devices().to_vec();
-                mover.unlocked(|| devices.iter().for_each(|device| device.release()));
+                let release = if pool == Pool::Device { DeviceStaging::release_device } else { DeviceStaging::release };
+                mover.unlocked(|| devices.iter().for_each(|device| release(&**device)));
             }
             drop(mover);
-            if self.resident_bytes() <= target {
+            if self.resident()[pool] <= target {
                 return None;
             }
-            let (moves, before) = (self.plan_moves(target, compress, failure.is_none()), self.tier_sum());
-            if !moves.is_empty() {
-                let failed = self.move_down(moves, failure.is_none());
-                compress &= failed.is_none() && self.tier_sum() != before;
+            let (mut moves, before) = (self.plan_moves(pool, target, routes), self.tier_sum());
+            if routes.offload && moves.iter().any(|&(_, action)| action == Move::Offload) {
+                self.fit_offloads(&mut moves);
+                // What cannot go to RAM goes to flash in the next round.
+                routes.offload = !moves.is_empty() && self.move_down(moves, routes.write).is_none();
+            } else if !moves.is_empty() {
+                let failed = self.move_down(moves, routes.write);
+                routes.write &= failed.is_none();
+                routes.compress &= failed.is_none() && self.tier_sum() != before;
                 failure = failure.or(failed);
             } else if self.is_in_use() {
                 let mark = |state: &State| (state.room_mark(), state.table.totals(), state.activity.saves);

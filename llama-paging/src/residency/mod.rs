@@ -7,9 +7,9 @@
 //! | to follow | read |
 //! |---|---|
 //! | who is woken, and when | `lock` |
-//! | a decode | `call`, `pass`, then `admission` and `workers` |
+//! | a decode | `call`, `pass`, `group`, then `admission` and `workers` |
 //! | committing and releasing | `mover` |
-//! | a budget | `footprint`, `room` |
+//! | a budget | `bounds`, `footprint`, `room` |
 //! | an eviction | `evict`, `placement`, then `save` |
 //! | taking a failed call back | `undo` |
 //! | a context's cells and saved blocks | `blocks` |
@@ -17,9 +17,11 @@
 
 mod admission;
 mod blocks;
+mod bounds;
 mod call;
 mod evict;
 mod footprint;
+mod group;
 mod lock;
 mod mover;
 mod parts;
@@ -44,7 +46,7 @@ pub(crate) use blocks::Stored;
 pub(crate) use call::{Call, ScratchUse};
 use evict::Evictions;
 use lock::{Shared, Turns};
-use parts::budget::Budget;
+use parts::budget::Budgets;
 use parts::contexts::Contexts;
 pub(crate) use parts::contexts::{ContextId, ContextLimits};
 use parts::costs::CostModel;
@@ -98,7 +100,7 @@ pub(crate) struct Engine {
 struct State {
     settings: Option<Arc<Settings>>,
     table: UnitTable,
-    budget: Budget,
+    budgets: Budgets,
     kept: KeptSet,
     queue: RestoreQueue,
     passes: Passes,
@@ -158,7 +160,7 @@ impl Engine {
         if state.settings.is_some() {
             return Err(PagerError::AlreadyExists);
         }
-        (state.budget, state.costs) = (Budget::new(settings.config.budget), costs);
+        (state.budgets, state.costs) = (Budgets::new(settings.config.budget, settings.config.device_budget), costs);
         state.settings = Some(settings);
         state.timeline.restart();
         Ok(())
@@ -169,7 +171,8 @@ impl Engine {
     pub fn detach(self: &Arc<Self>, leaving_store: bool) {
         let mut state = self.lock();
         let settings = state.settings.take();
-        state.budget = Budget::default();
+        state.budgets = Budgets::default();
+        state.mover().trim();
         state.wait_until(|state| state.settings.is_some() || !(state.upkeep.is_running() || state.activity.saves > 0));
         let resident = state.table.iter().filter(|(_, _, unit)| unit.residence == Residence::Resident);
         let on_flash = resident.filter(|(_, _, unit)| leaving_store && unit.slot.is_some());
@@ -223,7 +226,8 @@ impl Engine {
             drop(mover);
             state.wait_until(move |state| !is_busy(state));
         };
-        state.unlocked(|| drop(entry));
+        let retired = state.staging.take_retired(usize::MAX);
+        state.unlocked(|| drop((entry, retired)));
         state.reclaim_later();
     }
 }

@@ -11,10 +11,13 @@ use super::lock::Guard;
 use super::parts::queue::Priority;
 use super::parts::unit::{Residence, Unit};
 use super::{ContextId, State};
-use crate::error::Result;
-use crate::layout::{Extent, UnitId};
+use crate::error::{PagerError, Result};
+use crate::layout::{Extent, Footprint, UnitId};
 use crate::memory::{Fill, Memory, Release};
 use crate::restore::PagedRegion;
+
+/// How much is committed before its restores are queued.
+const COMMIT_STEP: u64 = 32 << 20;
 
 pub(super) struct Mover<'g, 'a>(&'g mut Guard<'a>);
 
@@ -45,23 +48,72 @@ impl Mover<'_, '_> {
     /// Makes one call on a region's memory, and notes what it holds afterwards.
     fn call<T>(&mut self, batch: &Batch, call: impl FnOnce(&dyn Memory, &[Extent]) -> T) -> T {
         let memory = &*batch.region.memory;
-        let (result, bytes) = self.0.unlocked(|| (call(memory, &batch.extents), memory.resident_bytes()));
-        self.table.set_resident_bytes(batch.region.id, bytes);
+        let (result, bytes, spare) =
+            self.0.unlocked(|| (call(memory, &batch.extents), memory.resident_bytes(), memory.spare_bytes()));
+        self.table.set_resident_bytes(batch.region.id, bytes, spare);
         result
+    }
+
+    fn commit(&mut self, batch: &Batch, fill: Fill) -> Result<()> {
+        self.allocate(|mover| mover.call(batch, |memory, extents| memory.commit(extents, fill)))
+    }
+
+    /// Runs `attempt` again if the device was full, since it may have room once the memory kept for reuse has gone.
+    pub fn allocate(&mut self, attempt: impl Fn(&mut Self) -> Result<()>) -> Result<()> {
+        loop {
+            match attempt(self) {
+                Err(PagerError::OutOfMemory { .. }) if self.trim() => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Frees the memory that is kept for reuse. Returns whether there was any.
+    pub fn trim(&mut self) -> bool {
+        let with_spare = self.table.entries().filter(|entry| entry.spare_bytes > 0);
+        let batches: Vec<_> = with_spare
+            .map(|entry| Batch { region: entry.region.clone(), ids: Vec::new(), extents: Vec::new() })
+            .collect();
+        batches.iter().for_each(|batch| self.call(batch, |memory, _| memory.trim()));
+        !batches.is_empty()
     }
 
     pub fn unlocked<T>(&mut self, work: impl FnOnce() -> T) -> T {
         self.0.unlocked(work)
     }
 
-    pub fn commit_cost(&self, ids: &[UnitId]) -> u64 {
-        self.batches(ids).iter().map(|batch| batch.region.memory.commit_cost(&batch.extents)).sum()
+    pub fn commit_cost(&self, ids: &[UnitId]) -> Footprint {
+        let cost = |Batch { region, extents, .. }| {
+            Footprint::of(region.capabilities.place, region.memory.commit_cost(&extents))
+        };
+        self.batches(ids).into_iter().map(cost).sum()
+    }
+
+    /// Commits sorted units that are absent or empty, a few allocations at a time, so that restoring starts early.
+    /// An allocation that grows is sized once if its empty blocks, which are its last, come first.
+    pub fn commit_lacking(&mut self, mut ids: &[UnitId], mut note: impl FnMut(&[UnitId], Fill)) -> Result<()> {
+        while !ids.is_empty() {
+            let (mut count, mut bytes, allocation) = (0, 0, |id: UnitId| (id.region, self.table.part(id).allocation));
+            while let Some(&id) =
+                ids.get(count).filter(|&&id| bytes < COMMIT_STEP || allocation(id) == allocation(ids[count - 1]))
+            {
+                (count, bytes) = (count + 1, bytes + self.table.part(id).bytes());
+            }
+            let (empty, absent): (Vec<_>, Vec<_>) =
+                ids[..count].iter().partition(|&&id| self.table[id].residence == Residence::Empty);
+            self.commit_empty(&empty)?;
+            note(&empty, Fill::Zeros);
+            self.commit_absent(&absent, Priority::Demand)?;
+            note(&absent, Fill::Restore);
+            ids = &ids[count..];
+        }
+        Ok(())
     }
 
     /// Gives memory to empty blocks, which become resident.
     pub fn commit_empty(&mut self, ids: &[UnitId]) -> Result<()> {
         for batch in self.batches(ids) {
-            self.call(&batch, |memory, extents| memory.commit(extents, Fill::Zeros))?;
+            self.commit(&batch, Fill::Zeros)?;
             batch.ids.iter().for_each(|id| self.table.update(&id.alone(), |unit| unit.residence = Residence::Resident));
         }
         Ok(())
@@ -70,7 +122,7 @@ impl Mover<'_, '_> {
     /// Gives memory to absent units, and queues their restores.
     pub fn commit_absent(&mut self, ids: &[UnitId], priority: Priority) -> Result<()> {
         for batch in self.batches(ids) {
-            self.call(&batch, |memory, extents| memory.commit(extents, Fill::Restore))?;
+            self.commit(&batch, Fill::Restore)?;
             for id in &batch.ids {
                 self.table.update(&id.alone(), |unit| (unit.residence, unit.failure) = (Residence::Queued, None));
             }
@@ -91,7 +143,7 @@ impl Mover<'_, '_> {
     }
 
     /// Forgets the contents of KV blocks that nothing else is using.
-    pub fn empty(&mut self, ids: &[UnitId]) {
+    pub fn empty(&mut self, ids: &[UnitId], how: Release) {
         let (committed, absent): (Vec<_>, Vec<_>) = ids.iter().partition(|&&id| self.table[id].is_committed());
         for id in ids {
             self.table.update(&id.alone(), |unit| *unit = Unit { usage: unit.usage, ..Unit::default() });
@@ -100,18 +152,14 @@ impl Mover<'_, '_> {
             self.call(&batch, |memory, extents| memory.forget(extents));
         }
         for batch in self.batches(&committed) {
-            self.call(&batch, |memory, extents| memory.release(extents, Release::Emptied));
+            self.call(&batch, |memory, extents| memory.release(extents, how));
         }
     }
 
-    /// Makes the memory of absent units trap if it is to, which it does only once it has been released.
-    pub fn arm_traps(&mut self, ids: &[UnitId]) {
-        for batch in self.batches(if self.config().is_some_and(|config| config.trap) { ids } else { &[] }) {
-            self.call(&batch, |memory, extents| {
-                if memory.commit(extents, Fill::Restore).is_ok() {
-                    memory.release(extents, Release::Evicted);
-                }
-            });
+    /// Tells the memory of blocks that were empty that they are now evicted.
+    pub fn note_evicted(&mut self, ids: &[UnitId]) {
+        for batch in self.batches(ids) {
+            self.call(&batch, |memory, extents| memory.note_evicted(extents));
         }
     }
 
@@ -119,19 +167,22 @@ impl Mover<'_, '_> {
     pub fn release_buffers(&mut self, context: ContextId) {
         let buffers = self.contexts.buffers(context).to_vec();
         self.unlocked(|| buffers.into_iter().for_each(|buffer| buffer.release()));
-        self.contexts.set_bytes(context, 0);
+        self.contexts.set_bytes(context, Footprint::default());
     }
 
     /// Counts a context's compute buffers afresh.
     pub fn recount_buffers(&mut self, context: ContextId) {
         let buffers = self.contexts.buffers(context).to_vec();
-        let bytes = self.unlocked(|| buffers.into_iter().map(|buffer| buffer.resident_bytes()).sum());
+        let bytes = self.unlocked(|| {
+            buffers.into_iter().map(|buffer| Footprint::of(buffer.place(), buffer.resident_bytes())).sum()
+        });
         self.contexts.set_bytes(context, bytes);
     }
 
-    /// Frees what holds no unit and is not in use: compute buffers, work spaces and retired blobs.
+    /// Frees what holds no unit and is not in use: spare KV, compute buffers, work spaces and retired blobs.
     /// Returns whether there was any.
     pub fn release_idle_memory(&mut self) -> bool {
+        let had_spare = self.trim();
         let (contexts, workspaces, retired) =
             (self.contexts.with_idle_buffers(), self.staging.take_idle(), self.staging.take_retired(usize::MAX));
         let any = !(contexts.is_empty() && workspaces.is_empty() && retired.is_empty());
@@ -139,7 +190,7 @@ impl Mover<'_, '_> {
             self.unlocked(|| drop((workspaces, retired)));
             contexts.into_iter().for_each(|context| self.release_buffers(context));
         }
-        any
+        any || had_spare
     }
 }
 

@@ -11,7 +11,8 @@ use super::parts::table::UnitTable;
 use super::parts::unit::{Residence, Unit};
 use super::{Engine, State};
 use crate::error::{PagerError, Result};
-use crate::layout::{Kind, Layer, UnitId, Units};
+use crate::layout::{Footprint, Kind, Layer, UnitId, Units};
+use crate::memory::{Fill, Release};
 use crate::os::threads::thread_time;
 use crate::stats::Activity;
 
@@ -49,11 +50,11 @@ pub(crate) struct Piece<'a> {
 
 /// One run through a list of needs. Dropping it lets go of all that it holds.
 pub(crate) struct Pass {
-    engine: Arc<Engine>,
-    id: PassId,
+    pub(super) engine: Arc<Engine>,
+    pub(super) id: PassId,
     kind: PassKind,
     /// All of its steps were pinned at the start.
-    held: bool,
+    pub(super) held: bool,
     /// Empty blocks that a shift was given memory for.
     borrowed: Vec<UnitId>,
     /// When the running piece began, by the clock and by this thread's time on a core.
@@ -66,7 +67,7 @@ impl Engine {
     pub fn begin_pass(self: &Arc<Self>, needs: &[Need], kind: PassKind) -> Result<Pass> {
         let (progress, mut state) = (Progress::new(needs), self.lock());
         if kind != PassKind::Transfer {
-            state.budget.check(&state.floor(), 0)?;
+            state.check_budgets(Footprint::default())?;
             state.choose_what_stays(needs);
         }
         state.workers.try_again();
@@ -101,8 +102,10 @@ impl Engine {
     /// Restores `wanted` with the full depth of the pipeline, unless the budget cannot hold it all.
     pub fn restore(self: &Arc<Self>, wanted: Vec<Units>) -> Result<()> {
         let fits = self.inspect(|state| {
-            let bytes = wanted.iter().map(|units| state.table.region(units.region).bytes(units.range.clone())).sum();
-            state.room_for_units().is_none_or(|room| room >= bytes)
+            let regions = wanted.iter().map(|units| (state.table.region(units.region), units.range.clone()));
+            state.could_hold(
+                regions.map(|(region, units)| Footprint::of(region.capabilities.place, region.bytes(units))).sum(),
+            )
         });
         let needs: Vec<_> =
             wanted.into_iter().filter(|_| fits).enumerate().map(|(step, units)| Need::read(step, units)).collect();
@@ -116,43 +119,11 @@ impl Engine {
 }
 
 /// The units that have to be committed before `needs` can be met.
-fn lacking(needs: &[Need], table: &UnitTable) -> Vec<UnitId> {
-    select(needs, table, |need, unit| {
-        unit.residence == Residence::Absent || (need.write && unit.residence == Residence::Empty)
-    })
+pub(super) fn lacking(needs: &[Need], table: &UnitTable) -> Vec<UnitId> {
+    select(needs, table, |need, unit| unit.residence == Residence::Absent || need.commits(unit))
 }
 
 impl Pass {
-    /// Pins all steps at once, if that takes restoring nothing but embedding rows. No restore can fail the pass then.
-    /// An eviction gets each layer once it has run.
-    pub fn hold(&mut self) -> Result<bool> {
-        let engine = self.engine.clone();
-        let mut state = engine.lock();
-        state.wait_out_eviction();
-        state.begin_making_room();
-        let (progress, table) = (state.passes.get(self.id), &state.table);
-        let is_ready =
-            |need: &Need| need.needs_no_restore(table) || (need.kind(table) == Kind::Lookup && !need.undecided);
-        if !progress.remaining().all(is_ready) {
-            return Ok(false);
-        }
-        let needs: Vec<_> = progress.remaining().cloned().collect();
-        while state.passes.get(self.id).next().is_some() {
-            state.pin_next(self.id);
-        }
-        let outcome = self.meet(&mut state, &needs, false);
-        self.held = matches!(outcome, Ok(true));
-        if self.held {
-            state.note_use(&needs);
-        } else {
-            state.rewind(self.id);
-        }
-        match outcome {
-            Err(PagerError::BudgetTooSmall { .. }) => Ok(false),
-            outcome => outcome,
-        }
-    }
-
     /// Pins the first step at once if it only reads units that are pinned already. This thread's own graph may be what
     /// has pinned them, as when it copies them to another back end, and then an eviction is waiting for this thread.
     fn join_pins(&mut self) -> bool {
@@ -188,10 +159,15 @@ impl Pass {
         let has_pins = state.passes.get(self.id).pinned().next().is_some();
         let crowded = state.costs.compute_threads >= state.costs.cores
             && (state.evictions.is_running() || state.table.totals().unfilled > 0 || state.look_ahead());
-        let stop = (has_pins && !begins_in_eviction).then_some(&self.engine.stop_graphs);
+        let stop = has_pins && !begins_in_eviction;
         drop(state);
-        self.running_since = Some((Instant::now(), thread_time()));
+        self.start_piece();
+        let stop = stop.then_some(&self.engine.stop_graphs);
         Ok(Gate::Open(Piece { end, pinned: has_pins || end < limit, crowded, stop }))
+    }
+
+    pub(super) fn start_piece(&mut self) {
+        self.running_since = Some((Instant::now(), thread_time()));
     }
 
     /// Replaces the undecided needs of steps that are still to come.
@@ -214,7 +190,7 @@ impl Pass {
             state.timeline.record(Activity::Compute, layer, start..now, 0);
         }
         if !self.borrowed.is_empty() {
-            state.mover().empty(&std::mem::take(&mut self.borrowed));
+            state.mover().empty(&std::mem::take(&mut self.borrowed), Release::Emptied);
         }
         state.unpin_done(self.id, end);
         if !self.held {
@@ -233,18 +209,11 @@ impl Pass {
 
     /// Pins the needs of `step`, if it has any, and waits until they are met. `false` if they are undecided.
     fn demand(&mut self, state: &mut Guard<'_>, step: usize) -> Result<bool> {
-        // An app's callback can skip the rest of a split.
-        while state.passes.get(self.id).next().is_some_and(|(next, _)| next < step) {
-            state.pin_next(self.id);
-            state.unpin_done(self.id, step);
-        }
+        state.skip_to(self.id, step);
         let next = state.passes.get(self.id).next().filter(|&(next, _)| next == step);
         let Some(needs) = next.map(|(_, needs)| needs.to_vec()) else { return Ok(true) };
         loop {
-            let lacks = !lacking(&needs, &state.table).is_empty() || state.excess(0) > 0;
-            if lacks || state.turns.any_making_room() {
-                state.begin_making_room();
-            }
+            state.queue_for_room(&needs);
             if needs.iter().any(|need| need.undecided && !need.is_met(&state.table)) {
                 return Ok(false);
             }
@@ -255,13 +224,15 @@ impl Pass {
                 return outcome;
             }
             state.rewind(self.id);
-            outcome?;
+            if !matches!(outcome, Err(PagerError::BudgetTooSmall { .. })) || !state.drop_copies(&needs) {
+                outcome?;
+            }
         }
     }
 
     /// One try at meeting `needs`, which are pinned. It ends the turn to make room, which the caller has taken if
     /// anything is lacking. `false` if a restore that began earlier has failed, perhaps for a cause that has since gone.
-    fn meet(&mut self, state: &mut Guard<'_>, needs: &[Need], required: bool) -> Result<bool> {
+    pub(super) fn meet(&mut self, state: &mut Guard<'_>, needs: &[Need], required: bool) -> Result<bool> {
         let with = |table: &UnitTable, residence| select(needs, table, |_, unit| unit.residence == residence);
         let stalled_since = (!needs.iter().all(|need| need.needs_no_restore(&state.table))).then(Instant::now);
         let mut ours = with(&state.table, Residence::Queued);
@@ -272,13 +243,10 @@ impl Pass {
                 required,
                 |mover| mover.commit_cost(&lacking(needs, &mover.table)),
                 |mover| {
-                    let absent = with(&mover.table, Residence::Absent);
-                    let empty =
-                        select(needs, &mover.table, |need, unit| need.write && unit.residence == Residence::Empty);
-                    mover.commit_absent(&absent, Priority::Demand)?;
-                    ours.extend(absent);
-                    mover.commit_empty(&empty)?;
-                    self.borrowed.extend(empty.into_iter().filter(|_| self.kind == PassKind::Shift));
+                    mover.commit_lacking(&lacking(needs, &mover.table), |ids, fill| match fill {
+                        Fill::Restore => ours.extend(ids),
+                        Fill::Zeros => self.borrowed.extend(ids.iter().filter(|_| self.kind == PassKind::Shift)),
+                    })?;
                     // Another thread may have committed some while this one waited.
                     let queued = with(&mover.table, Residence::Queued);
                     mover.enqueue(&queued, Priority::Demand);
@@ -289,14 +257,21 @@ impl Pass {
             committed?;
         }
 
-        if !needs.iter().all(|need| need.is_met(&state.table)) {
-            let needs: Arc<[Need]> = needs.into();
+        // A group can be a whole graph, and the condition is tested at each release of the lock. So one need is awaited
+        // at a time.
+        for need in needs {
+            if need.is_met(&state.table) {
+                continue;
+            }
+            let awaited = need.clone();
             // A pinned unit that is absent again is one whose restore has failed.
             let has_failed = |unit: &Unit| unit.residence == Residence::Absent;
             state.restore_until(move |State { table, .. }| {
-                needs.iter().all(|need| need.is_met(table))
-                    || needs.iter().any(|need| !need.undecided && table[&need.units].iter().any(has_failed))
+                awaited.is_met(table) || (!awaited.undecided && table[&awaited.units].iter().any(has_failed))
             });
+            if !need.is_met(&state.table) {
+                break;
+            }
         }
         let failed = with(&state.table, Residence::Absent);
         if let Some(failure) =
@@ -336,10 +311,9 @@ impl Pass {
     fn commit_next_blocks(&mut self, state: &mut Guard<'_>) -> bool {
         let mut mover = state.mover();
         let needs = mover.passes.get(self.id).next().map_or(&[][..], |(_, needs)| needs);
-        let empty = select(needs, &mover.table, |need, unit| need.write && unit.residence == Residence::Empty);
+        let empty = select(needs, &mover.table, Need::commits);
         // A shift pins each borrowed block as soon as it has it, so that nothing else sees it.
-        let may_commit =
-            !empty.is_empty() && self.kind != PassKind::Shift && mover.excess(mover.commit_cost(&empty)) == 0;
+        let may_commit = !empty.is_empty() && self.kind != PassKind::Shift && mover.fits(mover.commit_cost(&empty));
         // A failure is met again, and reported, when the step's turn comes.
         may_commit && mover.commit_empty(&empty).is_ok()
     }
@@ -353,7 +327,7 @@ impl Drop for Pass {
         let progress = passes.end(self.id, table);
         state.discard(progress);
         state.contexts.note_activity();
-        if self.kind == PassKind::ShortBatch {
+        if self.kind == PassKind::ShortBatch && self.compute_seconds > 0.0 {
             state.costs.note_short_batch(self.compute_seconds);
         }
     }
@@ -361,14 +335,29 @@ impl Drop for Pass {
 
 impl Guard<'_> {
     /// Waiting out one eviction, and no more, lets a decode advance through a stream of them.
-    fn wait_out_eviction(&mut self) {
+    pub(super) fn wait_out_eviction(&mut self) {
         let seen = self.evictions.finished();
         self.wait_until(move |state| !state.evictions.is_running() || state.evictions.finished() != seen);
+    }
+
+    /// Takes the turn to make room if `needs` call for it, or if others are waiting for theirs.
+    pub(super) fn queue_for_room(&mut self, needs: &[Need]) {
+        if !lacking(needs, &self.table).is_empty() || self.is_over_bound() || self.turns.any_making_room() {
+            self.begin_making_room();
+        }
     }
 }
 
 impl State {
-    fn pin_next(&mut self, pass: PassId) {
+    /// Passes over the steps before `step`, since an app's callback can skip the rest of a split.
+    pub(super) fn skip_to(&mut self, pass: PassId, step: usize) {
+        while self.passes.get(pass).next().is_some_and(|(next, _)| next < step) {
+            self.pin_next(pass);
+            self.unpin_done(pass, step);
+        }
+    }
+
+    pub(super) fn pin_next(&mut self, pass: PassId) {
         self.passes.get_mut(pass).pin_next(&mut self.table);
     }
 
@@ -382,7 +371,7 @@ impl State {
         self.passes.get_mut(pass).unpin_done(end, &mut self.table);
     }
 
-    fn rewind(&mut self, pass: PassId) {
+    pub(super) fn rewind(&mut self, pass: PassId) {
         self.passes.get_mut(pass).rewind(&mut self.table);
     }
 
@@ -391,7 +380,7 @@ impl State {
         1.0 + self.passes.begun() as f64 * HEAT_PER_PASS
     }
 
-    fn note_use(&mut self, needs: &[Need]) {
+    pub(super) fn note_use(&mut self, needs: &[Need]) {
         let now = self.heat_now();
         needs.iter().for_each(|need| note_use(need, now, &mut self.table));
     }
@@ -405,7 +394,9 @@ impl State {
 /// Drops the copies of what a met need is about to write, and warms the experts or rows that it reads.
 fn note_use(need: &Need, now: f64, table: &mut UnitTable) {
     if need.write {
-        table.update(&need.units, Unit::drop_copies);
+        if table[&need.units].iter().any(Unit::has_copy) {
+            table.update(&need.units, Unit::drop_copies);
+        }
     } else if !need.undecided && matches!(need.kind(table), Kind::Expert | Kind::Lookup) {
         table.update_usage(&need.units, |usage| usage.heat = now + (usage.heat - now).exp().ln_1p());
     }

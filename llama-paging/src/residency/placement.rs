@@ -5,8 +5,19 @@ use std::time::Duration;
 
 use super::State;
 use super::parts::unit::Unit;
-use crate::layout::{Format, Kind, Layer, Part, UnitId};
+use super::save::Move;
+use crate::layout::{Format, Kind, Layer, Part, Pool, UnitId};
 use crate::planner::{self, Costs, Item, Tier};
+
+/// Where an eviction may still send units.
+#[derive(Clone, Copy)]
+pub(super) struct Routes {
+    pub compress: bool,
+    /// From a card to RAM.
+    pub offload: bool,
+    /// To flash, for those that it does not hold yet.
+    pub write: bool,
+}
 
 /// What the planner is given, and the units behind each item.
 struct Inventory {
@@ -71,13 +82,13 @@ impl State {
     }
 
     /// Looked-up rows, then experts from the coldest: about `bytes` of them.
-    fn sparse_victims(&self, bytes: u64) -> Vec<(UnitId, Tier)> {
+    fn sparse_victims(&self, pool: Pool, bytes: u64) -> Vec<(UnitId, Move)> {
         let held = self
             .table
             .iter()
             .filter(|&(id, part, unit)| part.is_sparse() && unit.is_committed() && self.table.is_idle(id));
         let mut held: Vec<_> = held
-            .filter(|(_, _, unit)| unit.on_flash())
+            .filter(|(id, _, unit)| unit.on_flash() && pool.holds(self.table.region(id.region).capabilities.place))
             .map(|(id, part, unit)| (part.kind == Kind::Expert, unit.usage.heat.to_bits(), Reverse(id)))
             .collect();
         held.sort_unstable();
@@ -87,24 +98,43 @@ impl State {
                 break;
             }
             total += self.table.part(id).bytes();
-            moves.push((id, Tier::Flash));
+            moves.push((id, Move::To(Tier::Flash)));
         }
         moves
     }
 
-    /// The moves that should bring what is held down to `target`.
-    pub(super) fn plan_moves(&self, target: u64, compress: bool, can_write: bool) -> Vec<(UnitId, Tier)> {
-        let excess = self.held_bytes().saturating_sub(target);
-        let sparse = self.sparse_victims(excess);
+    /// The moves that should bring what `pool` holds down to `target`.
+    pub(super) fn plan_moves(&self, pool: Pool, target: u64, routes: Routes) -> Vec<(UnitId, Move)> {
+        let excess = self.held()[pool].saturating_sub(target);
+        let sparse = self.sparse_victims(pool, excess);
         if !sparse.is_empty() {
             return sparse;
         }
-        let Inventory { items, members, costs } =
-            self.inventory(compress, |id| self.table.is_idle(id) && (can_write || self.table[id].on_flash()));
+        let move_of = |id| self.move_out_of(pool, routes.offload, id);
+        let can_move = |id: UnitId| {
+            let is_open = |action| routes.write || action == Move::Offload || self.table[id].on_flash();
+            self.table.is_idle(id) && move_of(id).is_some_and(is_open)
+        };
+        let Inventory { items, members, costs } = self.inventory(routes.compress, can_move);
         let movable: u64 = items.iter().map(|item| item.bytes_in(item.now)).sum();
         let plan = planner::plan(&items, &costs, movable.saturating_sub(excess));
         let moved = (items.iter().zip(plan.tiers).zip(members)).filter(|((item, tier), _)| *tier != item.now);
-        moved.flat_map(|((_, tier), members)| members.into_iter().map(move |id| (id, tier))).collect()
+        let moved = moved.flat_map(|((_, tier), members)| members.into_iter().map(move |id| (id, tier)));
+        moved
+            .filter_map(|(id, tier)| Some((id, if tier == Tier::Flash { move_of(id)? } else { Move::To(tier) })))
+            .collect()
+    }
+
+    /// Leaves out the offloads that the host has no room for now. Those that are left may make some.
+    pub(super) fn fit_offloads(&self, moves: &mut Vec<(UnitId, Move)>) {
+        let mut room = Some(self.host_room());
+        moves.retain(|&(id, action)| {
+            if action != Move::Offload || self.table[id].blob.is_some() {
+                return true;
+            }
+            room = room.and_then(|room| room.checked_sub(self.table.part(id).bytes()));
+            room.is_some()
+        });
     }
 
     /// The time to the next first token, from where everything is now. The cost model later compares it with the real one.

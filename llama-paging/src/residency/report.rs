@@ -4,20 +4,23 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::{Engine, State};
+use crate::layout::Pool;
 use crate::planner::Tier;
 use crate::stats::{LayerMap, Stats, TimelineSpan};
 
 impl State {
     fn stats(&self) -> Stats {
+        let (spare, scratch) = (self.spare(), self.scratch() + self.spare());
         Stats {
-            resident_bytes: self.resident_bytes(),
+            resident_bytes: self.resident()[Pool::Total],
             weight_bytes: self.table.resident_bytes(|region| !region.is_kv()),
-            kv_bytes: self.table.resident_bytes(|region| region.is_kv()),
+            kv_bytes: self.table.resident_bytes(|region| region.is_kv()) - spare[Pool::Total],
             compressed_bytes: self.compressed_bytes(),
-            scratch_bytes: self.scratch_bytes() + self.staging.bytes(),
+            scratch_bytes: scratch[Pool::Total] + self.staging.bytes(),
             page_cache_bytes: self.store_resident_bytes(),
-            device_bytes: self.table.resident_bytes(|region| region.capabilities.on_device),
-            working_set_bytes: self.working_set_bytes(),
+            device_bytes: self.sum_regions(|entry| entry.resident_bytes)[Pool::Device] - spare[Pool::Device],
+            device_scratch_bytes: scratch[Pool::Device],
+            working_set_bytes: self.working_set(Pool::Total),
             flash_bytes: self.table.totals().only_on_flash,
             store_bytes: self.settings.as_ref().map_or(0, |settings| settings.store.bytes()),
             unpaged_bytes: 0,

@@ -1,26 +1,15 @@
-//! Setting bounds, and making room under them.
+//! Making room under the bounds.
 
-use std::sync::Arc;
-use std::time::Duration;
-
+use super::footprint::Excess;
 use super::lock::Guard;
 use super::mover::Mover;
-use super::parts::passes::PassId;
+use super::parts::passes::{PassId, select};
+use super::parts::unit::Residence;
 use super::save::Move;
-use super::{Engine, Need, State};
+use super::{Need, State};
 use crate::error::{PagerError, Result};
-use crate::layout::UnitId;
-use crate::os::Headroom;
+use crate::layout::{Footprint, Place, Pool, UnitId};
 use crate::planner::Tier;
-use crate::stats::EvictReport;
-
-/// How long a reading of the system's free memory is trusted. It takes some tens of microseconds.
-const SYSTEM_ROOM_LASTS: Duration = Duration::from_millis(100);
-
-/// What is left free of a system's limit, for the app's own allocations and for its code in the page cache.
-fn system_reserve(room: Headroom) -> u64 {
-    (room.limit / 20).clamp(24 << 20, 256 << 20)
-}
 
 impl State {
     /// Starts to rank victims, unless that is being done.
@@ -35,67 +24,111 @@ impl State {
     /// Chooses what stays resident through a pass that is about to begin.
     pub(super) fn choose_what_stays(&mut self, needs: &[Need]) {
         // Ranking anew visits every unit, so it does not stop the moment that everything fits.
-        let fits_easily = self.excess(self.table.totals().absent + self.working_set_bytes() / 4) == 0;
-        match self.room_for_units() {
-            Some(room) if self.is_tight() || (self.table.is_ranked() && !fits_easily) => {
-                self.kept.choose(needs, room, &mut self.table);
-                self.rank_victims();
-            }
-            _ => {
-                self.table.stop_ranking();
-                self.kept.clear(&mut self.table);
-            }
+        let fits_easily = || self.fits(self.absent() + (self.held() + self.absent()).map(|bytes| bytes / 4));
+        if self.is_tight() || (self.table.is_ranked() && !fits_easily()) {
+            let rooms: Vec<_> = self.rooms_for_units().collect();
+            self.kept.choose(needs, &rooms, &mut self.table);
+            self.rank_victims();
+        } else {
+            self.table.stop_ranking();
+            self.kept.clear(&mut self.table);
         }
     }
 
-    /// What can be held without taking more of the system's RAM: all that is held now, and what is evicted from a
-    /// card's own memory. Units that wait for their restore are left out, since their pages are still counted as free.
-    fn outside_system_room(&self) -> u64 {
-        let dedicated = self.table.entries().filter(|entry| !entry.region.capabilities.takes_system_ram);
-        let yet_to_come: u64 = dedicated.map(|entry| entry.totals.absent + entry.totals.unfilled).sum();
-        (self.held_bytes() + yet_to_come).saturating_sub(self.table.totals().unfilled)
+    /// The move that takes a unit out of `pool`, if it has anything there. With `offload`, a card's unit goes to RAM.
+    pub(super) fn move_out_of(&self, pool: Pool, offload: bool, id: UnitId) -> Option<Move> {
+        let (place, unit) = (self.table.region(id.region).capabilities.place, &self.table[id]);
+        let is_resident = unit.residence == Residence::Resident;
+        match (pool, place) {
+            (Pool::Device, _) if place == Place::Host || !unit.is_committed() => None,
+            (Pool::Device, Place::Card) if unit.blob.is_some() || (offload && is_resident) => Some(Move::Offload),
+            (Pool::Ram, Place::Card) if unit.blob.is_none() => None,
+            (Pool::Ram, Place::Card) if is_resident => Some(Move::Write),
+            _ => Some(Move::To(Tier::Flash)),
+        }
+    }
+
+    /// Victims that are whole allocations can come to a step more than the excess.
+    fn can_offload(&self, excess: Excess) -> bool {
+        excess.pool == Pool::Device && self.host_room() >= excess.bytes + self.floor(Pool::Device).largest_step
+    }
+
+    /// The moves of the first victims that pass `test`, for about the excess. They make copies only with `copying`.
+    fn victims(
+        &self,
+        excess: Excess,
+        offload: bool,
+        copying: bool,
+        test: impl Fn(UnitId) -> bool,
+    ) -> Vec<(UnitId, Move)> {
+        let move_of = |id| self.move_out_of(excess.pool, offload, id);
+        let is_fit = |id| test(id) && move_of(id).is_some_and(|action| copying || !self.needs_copy(id, action));
+        // A copy in RAM lets a unit leave a device with no write.
+        let victims = self.table.victims(excess.bytes, copying || excess.pool == Pool::Device, is_fit);
+        victims.into_iter().filter_map(|id| Some((id, move_of(id)?))).collect()
     }
 }
 
 impl Mover<'_, '_> {
-    /// Evicts about `bytes` of victims that need no write, and pass `test`. Returns whether there were any.
-    pub(super) fn evict_clean(&mut self, bytes: u64, test: impl Fn(UnitId) -> bool) -> bool {
-        let victims = self.table.victims(bytes, false, test);
-        self.finish_moves(&victims.iter().map(|&id| (id, Move::To(Tier::Flash))).collect::<Vec<_>>());
-        !victims.is_empty()
+    /// Evicts about the excess, of victims that need no copy and pass `test`. Returns whether anything was freed.
+    pub(super) fn evict_clean(&mut self, excess: Excess, test: impl Fn(UnitId) -> bool) -> bool {
+        self.evict_without_copies(excess, self.can_offload(excess), test)
+    }
+
+    fn evict_without_copies(&mut self, excess: Excess, offload: bool, test: impl Fn(UnitId) -> bool) -> bool {
+        if self.spare()[excess.pool] > 0 {
+            return self.trim();
+        }
+        let moves = self.victims(excess, offload, false, test);
+        self.finish_moves(&moves);
+        !moves.is_empty()
     }
 }
 
 impl Guard<'_> {
-    /// Evicts whatever it takes for `cost` more bytes to fit, and runs `commit` while they do. The caller has the turn
-    /// to make room, and pins only through the pass `own`. A soft bound gives way only if the bytes are `required`.
+    /// Moves the copies that RAM holds for `needs` to flash. Making room cannot, since it runs while they are pinned.
+    /// Returns whether any has gone.
+    pub(super) fn drop_copies(&mut self, needs: &[Need]) -> bool {
+        let copied = |state: &State| select(needs, &state.table, |_, unit| unit.blob.is_some());
+        let before = copied(self);
+        let action = |id: UnitId| if self.table[id].is_committed() { Move::Write } else { Move::To(Tier::Flash) };
+        let moves = before.iter().map(|&id| (id, action(id))).collect();
+        // After a failed write, the caller reports that the budget is too small with these copies in it.
+        !before.is_empty() && self.move_down(moves, true).is_none() && copied(self).len() < before.len()
+    }
+
+    /// Evicts whatever it takes for `cost` to fit, and runs `commit` while it does. The caller has the turn to make
+    /// room, and pins only through the pass `own`. A soft bound gives way only if the memory is `required`.
     pub(super) fn make_room<T>(
         &mut self,
         own: Option<PassId>,
         required: bool,
-        cost: impl Fn(&Mover<'_, '_>) -> u64,
+        cost: impl Fn(&Mover<'_, '_>) -> Footprint,
         commit: impl FnOnce(&mut Mover<'_, '_>) -> Result<T>,
     ) -> Result<T> {
-        let mut write_failure = None;
+        let (mut write_failure, mut offload_failed) = (None, false);
         loop {
             let mut mover = self.mover();
-            let excess = mover.excess(cost(&mover));
-            if excess == 0 {
-                return commit(&mut mover);
-            }
+            let Some(excess) = mover.excess(cost(&mover)) else { return commit(&mut mover) };
+            let offload = !offload_failed && mover.can_offload(excess);
             mover.rank_victims();
-            if mover.evict_clean(excess, |_| true) || mover.release_idle_memory() {
+            if mover.evict_without_copies(excess, offload, |_| true) || mover.release_idle_memory() {
                 continue;
             }
             drop(mover);
 
-            let dirty = self.table.victims(excess, write_failure.is_none(), |_| true);
-            if !dirty.is_empty() {
-                write_failure = self.move_down(dirty.into_iter().map(|id| (id, Tier::Flash)).collect(), true);
+            let moves = self.victims(excess, offload, write_failure.is_none(), |_| true);
+            if !moves.is_empty() {
+                match self.move_down(moves, true) {
+                    Some(_) if offload => offload_failed = true,
+                    failure => write_failure = write_failure.or(failure),
+                }
                 continue;
             }
             let state = &mut **self;
-            if state.passes.drop_claims(&mut state.table) || state.kept.shrink(excess, &mut state.table) {
+            if state.passes.drop_claims(&mut state.table)
+                || state.kept.shrink(excess.pool, excess.bytes, &mut state.table)
+            {
                 continue;
             }
             let others_hold_memory = move |state: &State| state.passes.others_have_pins(own) || state.is_transferring();
@@ -104,70 +137,13 @@ impl Guard<'_> {
                 self.wait_until(move |state| state.room_mark() != seen || !others_hold_memory(state));
                 continue;
             }
-            let floor = state.floor();
-            if !(required && state.budget.give_way(&floor, excess)) {
-                let (budget, bound) = (state.budget.app().unwrap_or(0), state.bound().unwrap_or(0));
+            let (Excess { pool, bytes }, floor) = (excess, state.floor(excess.pool));
+            if !(required && state.budgets[pool].give_way(&floor, bytes)) {
+                let (budget, bound) = (state.budgets[pool].app().unwrap_or(0), state.bound(pool).unwrap_or(0));
                 // A budget sets a sixteenth of its spare bytes aside for staging, so it has to rise by that much more.
-                let too_small = PagerError::BudgetTooSmall { budget, least: bound + excess + excess.div_ceil(15) };
+                let too_small = PagerError::BudgetTooSmall { budget, least: bound + bytes + bytes.div_ceil(15) };
                 return Err(write_failure.unwrap_or(too_small));
             }
         }
-    }
-}
-
-impl Engine {
-    pub fn set_budget(self: &Arc<Self>, budget: Option<u64>) -> Result<EvictReport> {
-        let mut state = self.lock();
-        let (floor, scratch) = (state.floor(), state.contexts.least_scratch());
-        state.budget.set_app(budget, &floor, scratch)?;
-        self.obey_bound(state)
-    }
-
-    /// Sets a bound for memory pressure, which gives way to what a decode needs.
-    pub fn set_pressure_bound(self: &Arc<Self>, bound: Option<u64>) -> Result<EvictReport> {
-        let mut state = self.lock();
-        state.budget.set_pressure(bound);
-        self.obey_bound(state)
-    }
-
-    /// Brings the system's bound up to date, for a caller that makes its own room as it goes.
-    pub(super) fn follow_system_room(self: &Arc<Self>) {
-        if self.inspect(|state| state.budget.system_is_older_than(SYSTEM_ROOM_LASTS)) {
-            self.read_system_room(0);
-        }
-    }
-
-    /// Evicts until the system can hold `bytes` more that are not paged.
-    pub fn make_way(self: &Arc<Self>, bytes: u64) -> Result<()> {
-        self.read_system_room(bytes);
-        self.obey_bound(self.lock()).map(drop)
-    }
-
-    /// The last bound stays if the system's files cannot be read, as when the process has no descriptor left.
-    fn read_system_room(self: &Arc<Self>, about_to_use: u64) {
-        let found = self.inspect(|state| Some((state.settings.clone()?, state.outside_system_room())));
-        let Some((settings, before)) = found else { return };
-        let Some(room) = settings.system.headroom() else { return };
-
-        let mut state = self.lock();
-        if state.settings.as_ref().is_some_and(|now| Arc::ptr_eq(now, &settings)) {
-            // A restore moves bytes from free to resident meanwhile. The lower figure counts none twice.
-            let held = state.outside_system_room().min(before);
-            state.budget.set_system((held + room.free).saturating_sub(system_reserve(room) + about_to_use));
-        }
-    }
-
-    fn obey_bound(self: &Arc<Self>, state: Guard<'_>) -> Result<EvictReport> {
-        let (resident, ceiling) = (state.resident_bytes(), state.ceiling().filter(|_| state.excess(0) > 0));
-        drop(state);
-        ceiling.map_or(Ok(EvictReport::of_nothing(resident)), |ceiling| self.evict_to(ceiling))
-    }
-
-    pub fn app_budget(&self) -> Option<u64> {
-        self.inspect(|state| state.budget.app())
-    }
-
-    pub fn least_budget(&self) -> u64 {
-        self.inspect(State::least_budget)
     }
 }

@@ -20,6 +20,18 @@ pub(super) enum Move {
     /// Write it to flash, and leave it where it is.
     Write,
     To(Tier),
+    /// Take it off a card, and keep its bytes in RAM as they are: no codec is as quick as the bus.
+    Offload,
+}
+
+impl Move {
+    fn copies_to(self) -> Tier {
+        match self {
+            Self::Write => Tier::Flash,
+            Self::To(tier) => tier,
+            Self::Offload => Tier::Compressed,
+        }
+    }
 }
 
 /// With fewer threads, flash waits between one write and the next.
@@ -62,10 +74,12 @@ impl State {
     }
 
     /// Whether a move can go ahead, and has to make a copy first.
-    fn needs_copy(&self, id: UnitId, action: Move) -> bool {
+    pub(super) fn needs_copy(&self, id: UnitId, action: Move) -> bool {
         self.table.get(id).filter(|_| self.table.is_idle(id)).is_some_and(|unit| match (action, unit.residence) {
             (_, Residence::Empty) | (Move::To(Tier::Resident), _) => false,
-            (Move::To(Tier::Compressed), residence) => residence == Residence::Resident && unit.blob.is_none(),
+            (Move::To(Tier::Compressed) | Move::Offload, residence) => {
+                residence == Residence::Resident && unit.blob.is_none()
+            }
             _ => !unit.on_flash(),
         })
     }
@@ -78,7 +92,7 @@ impl Mover<'_, '_> {
         for &(id, action) in moves {
             let Some(unit) = self.table.get(id).filter(|_| self.table.is_idle(id)) else { continue };
             let (release, drop_blob) = match action {
-                Move::To(Tier::Compressed) => (unit.blob.is_some(), false),
+                Move::To(Tier::Compressed) | Move::Offload => (unit.blob.is_some(), false),
                 Move::To(Tier::Flash) => (unit.has_copy(), unit.on_flash()),
                 _ => (false, unit.on_flash() && unit.residence == Residence::Resident),
             };
@@ -106,11 +120,10 @@ struct Backlog {
 impl Guard<'_> {
     /// Moves units to lower tiers, those that have a copy first. A unit whose copy cannot be made
     /// stays, and the failure is returned. Without `can_write`, no copy is tried on flash.
-    pub(super) fn move_down(&mut self, moves: Vec<(UnitId, Tier)>, can_write: bool) -> Option<PagerError> {
-        let mut moves: Vec<_> = moves.into_iter().map(|(id, tier)| (id, Move::To(tier))).collect();
+    pub(super) fn move_down(&mut self, mut moves: Vec<(UnitId, Move)>, can_write: bool) -> Option<PagerError> {
         moves.sort_unstable_by_key(|&(id, _)| id);
         self.mover().finish_moves(&moves);
-        moves.retain(|&(id, action)| self.needs_copy(id, action) && (can_write || action != Move::To(Tier::Flash)));
+        moves.retain(|&(id, action)| self.needs_copy(id, action) && (can_write || action.copies_to() != Tier::Flash));
         self.make_copies(moves).err()
     }
 
@@ -170,12 +183,16 @@ impl Guard<'_> {
         moves.drain(..units.range.len());
 
         let region = self.table.region(units.region).clone();
-        let tier = if let Move::To(tier) = action { tier } else { Tier::Flash };
+        let tier = action.copies_to();
+        let recipe = |id| match action {
+            Move::Offload => Recipe::Encode { lossy: None, exact: Format::Raw },
+            _ => self.recipe(tier, id),
+        };
         let follows = region.parts[units.range.start].kv().is_some_and(|block| block.position > 0);
         let before = follows.then(|| UnitId { region: units.region, index: units.range.start - 1 });
         let job = SaveJob {
             first: units.range.start,
-            recipes: units.ids().map(|id| self.recipe(tier, id)).collect(),
+            recipes: units.ids().map(recipe).collect(),
             store: self.store().filter(|_| tier == Tier::Flash),
             after: before.and_then(|id| self.table[id].slot.clone()),
             region,
@@ -229,6 +246,7 @@ impl State {
 impl Engine {
     pub fn flush(self: &Arc<Self>) -> Result<()> {
         let mut state = self.lock();
+        state.mover().trim();
         let dirty = state.table.iter().filter(|(_, _, unit)| unit.is_dirty()).map(|(id, ..)| id).collect();
         state.write_out(dirty)
     }

@@ -19,8 +19,10 @@ use super::{Call, ContextId, ContextLimits, Engine, Gate, Need, PassKind, Piece,
 use crate::config::PagerConfig;
 use crate::error::{PagerError, Result};
 use crate::fs::File;
-use crate::layout::{BlockShape, Extent, FRAME, Kind, KvBlock, Layer, Part, Region, Role, Run, UnitId};
-use crate::memory::{Capabilities, Fill, Memory, Release, Scratch, ScratchCost};
+use crate::layout::{
+    BlockShape, Extent, FRAME, Footprint, Kind, KvBlock, Layer, Part, Place, Pool, Region, Role, Run, UnitId,
+};
+use crate::memory::{Capabilities, Cuts, Fill, Memory, Release, Scratch, ScratchCost};
 use crate::restore::{self, ModelFile, PagedRegion};
 use crate::store::Store;
 
@@ -80,10 +82,11 @@ impl Strict {
 
 impl Memory for Strict {
     fn capabilities(&self) -> Capabilities {
-        let (on_device, reads_in_place, uploads, frees_whole_spans) = (false, false, true, false);
+        let (reads_in_place, uploads, frees_whole_spans) = (false, true, false);
         Capabilities {
-            on_device,
-            takes_system_ram: true,
+            place: Place::Host,
+            cuts: Cuts::Anywhere,
+            alignment: 1,
             computes_on_cpu: true,
             reads_in_place,
             uploads,
@@ -154,6 +157,21 @@ fn add_region(engine: &Arc<Engine>, kinds: &[Kind], files: Vec<Arc<ModelFile>>) 
     *memory.engine.lock().unwrap() = Arc::downgrade(engine);
     engine.add_region(region.clone());
     (region, memory)
+}
+
+#[test]
+fn a_job_stays_within_a_span_where_each_is_a_buffer_of_its_own() {
+    let part = |(unit, allocation)| Part {
+        extent: Extent::contiguous(unit * BLOCK, BLOCK),
+        layer: Layer::Block(0),
+        kind: Kind::Dense,
+        allocation,
+    };
+    let layout = Region::new([0, 0, 1].into_iter().enumerate().map(part).collect(), Vec::new());
+    let mut region = PagedRegion::new(layout, Arc::new(Strict::default()), Vec::new(), &[]);
+    assert!(region.same_job(0, 2));
+    region.capabilities.frees_whole_spans = true;
+    assert!(region.same_job(0, 1) && !region.same_job(0, 2));
 }
 
 /// A model file that is large enough to survey. Each page of it starts with its number, plus one.
@@ -232,6 +250,10 @@ struct ComputeBuffer(AtomicU64);
 const SCRATCH: u64 = 2 * BLOCK as u64;
 
 impl Scratch for ComputeBuffer {
+    fn place(&self) -> Place {
+        Place::Host
+    }
+
     fn resident_bytes(&self) -> u64 {
         self.0.load(Relaxed)
     }
@@ -275,7 +297,7 @@ impl Cache {
     fn pass_with(&mut self, writes: fn(usize) -> bool, hold: bool, check: &dyn Fn()) -> Result<()> {
         let need = |step| Need { write: writes(step), ..Need::read(step, self.region.units(step..step + 1)) };
         let mut pass = self.engine.begin_pass(&(0..LAYERS).map(need).collect::<Vec<_>>(), PassKind::ShortBatch)?;
-        let (held, mut next) = (hold && pass.hold()?, 0);
+        let (held, mut next) = (hold && pass.hold(&[], &[])?, 0);
         while next < LAYERS {
             let gate = pass.acquire(next, LAYERS).inspect_err(|error| assert!(!held, "a held pass failed: {error}"))?;
             let Gate::Open(Piece { end, stop, .. }) = gate else { unreachable!() };
@@ -293,7 +315,10 @@ impl Cache {
                 }
             }
             let stats = self.engine.stats();
-            assert!(self.engine.app_budget().is_none_or(|budget| stats.resident_bytes <= budget), "{stats:?}");
+            assert!(
+                self.engine.app_budget(Pool::Total).is_none_or(|budget| stats.resident_bytes <= budget),
+                "{stats:?}"
+            );
             pass.release(next);
         }
         Ok(())
@@ -381,7 +406,7 @@ fn join<const N: usize>(threads: [thread::JoinHandle<()>; N]) {
 
 fn evict_twice(engine: &Arc<Engine>) {
     for target in [2 * BLOCK as u64, 0] {
-        assert!(engine.evict_to(target).unwrap().shortfall.is_none());
+        assert!(engine.evict_to(Pool::Total, target).unwrap().shortfall.is_none());
     }
 }
 
@@ -436,7 +461,11 @@ fn contexts_take_turns_with_compute_buffers_that_do_not_fit_side_by_side() {
                 let (mut cache, buffer) = (Cache::new(engine), Arc::new(ComputeBuffer::default()));
                 for _ in 0..2 {
                     let mut call = cache.call();
-                    call.admit(&[ScratchUse { buffer: buffer.clone(), addresses: Vec::new() }], SCRATCH).unwrap();
+                    call.admit(
+                        &[ScratchUse { buffer: buffer.clone(), addresses: Vec::new() }],
+                        Footprint::on_host(SCRATCH),
+                    )
+                    .unwrap();
                     cache.pass_with(|_| true, false, &|| assert_eq!(buffer.resident_bytes(), SCRATCH)).unwrap();
                 }
             };
@@ -493,7 +522,7 @@ fn whatever_begins_during_the_survey_of_flash_goes_on_after_it() {
             let mut cache = Cache::new(engine);
             cache.pass(|_| true).unwrap();
             let model = Model::load(engine);
-            engine.evict_to(2 * BLOCK as u64).unwrap();
+            engine.evict_to(Pool::Total, 2 * BLOCK as u64).unwrap();
             engine.lock().wait_until(|state| {
                 state.staging.lent_bytes() == restore::SURVEY_STAGING || state.costs.flash_measured
             });
@@ -593,7 +622,7 @@ fn a_soft_bound_does_not_give_way_to_hold_a_pass() {
         |engine| {
             let mut cache = Cache::new(engine);
             cache.pass(|_| true).unwrap();
-            engine.lock().budget.set_system(LEAST + BLOCK as u64);
+            engine.lock().budgets[Pool::Ram].set_system(LEAST + BLOCK as u64);
             cache.pass_with(|_| true, true, &|| ()).unwrap();
             assert!(engine.stats().kv_bytes <= 2 * BLOCK as u64);
         },

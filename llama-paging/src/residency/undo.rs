@@ -6,10 +6,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::mover::Mover;
+use super::parts::budget::Budget;
 use super::parts::unit::{Residence, Unit};
 use super::{Engine, State};
 use crate::error::Result;
-use crate::layout::{Blob, FRAME, Format, UnitId, Units};
+use crate::layout::{Blob, FRAME, Footprint, Format, Pool, UnitId, Units};
 use crate::os::{Buffer, page_size};
 use crate::store::Slot;
 
@@ -41,11 +42,13 @@ impl State {
         ids.iter().copied().filter(|&id| self.table[id].is_dirty()).map(size).sum()
     }
 
-    /// Whether copies of this size leave `bound` enough for the calls that are running, and unless the call in hand is
-    /// at its `last` pass, for whatever batch may come.
-    fn copies_fit(&self, bound: Option<u64>, last: bool, bytes: u64) -> bool {
-        let reserved = self.floor().in_use + if last { self.base_for_any_batch() } else { self.least_budget() };
-        bytes == 0 || bound.is_none_or(|bound| reserved + bytes <= bound)
+    /// Whether copies of this size leave each `bound` enough for the calls that are running, and unless the call in hand
+    /// is at its `last` pass, for whatever batch may come.
+    fn copies_fit(&self, bound: fn(&Budget) -> Option<u64>, last: bool, bytes: u64) -> bool {
+        let reserved =
+            |pool| self.floor(pool).in_use + if last { self.base_for_any_batch(pool) } else { self.least_budget(pool) };
+        let fits = |pool| bound(&self.budgets[pool]).is_none_or(|bound| reserved(pool) + bytes <= bound);
+        bytes == 0 || (fits(Pool::Ram) && fits(Pool::Total))
     }
 }
 
@@ -71,17 +74,17 @@ impl UndoLog {
             let count = starts.take_while(|&start| start < BYTES_PER_TURN).count();
             let some = &rest[..count];
 
-            if !state.copies_fit(state.budget.requested(), last, state.copy_bytes(some)) {
+            if !state.copies_fit(Budget::requested, last, state.copy_bytes(some)) {
                 let written = state.write_out(some.to_vec());
                 // A soft bound gives way if flash does not take them.
-                if !state.copies_fit(state.budget.app(), last, state.copy_bytes(some)) {
+                if !state.copies_fit(Budget::app, last, state.copy_bytes(some)) {
                     written?;
                 }
             }
             state.begin_making_room();
             // Another call may have taken the spare room while this one waited.
-            let fit = |state: &State| state.copies_fit(state.budget.app(), last, state.copy_bytes(some));
-            let cost = |mover: &Mover<'_, '_>| if fit(mover) { mover.copy_bytes(some) } else { 0 };
+            let fit = |state: &State| state.copies_fit(Budget::app, last, state.copy_bytes(some));
+            let cost = |mover: &Mover<'_, '_>| Footprint::on_host(if fit(mover) { mover.copy_bytes(some) } else { 0 });
             if state
                 .make_room(None, true, cost, |mover| fit(mover).then(|| self.keep(mover, some)).transpose())?
                 .is_some()
@@ -138,7 +141,7 @@ impl UndoLog {
             ids.push(id);
         }
         mover.activity.undo_bytes -= std::mem::take(&mut self.bytes);
-        mover.arm_traps(&ids);
+        mover.note_evicted(&ids);
     }
 
     pub fn clear(&mut self, engine: &Arc<Engine>) {

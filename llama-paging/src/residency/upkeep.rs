@@ -1,4 +1,4 @@
-//! Work for idle time: writing full blocks behind, returning space to the file system, and measuring flash.
+//! Work for idle time: writing full blocks behind, returning space to the file system and to devices, and measuring flash.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use super::save::Move;
 use super::{Engine, State};
 use crate::config::KvCodec;
 use crate::error::Result;
-use crate::layout::UnitId;
+use crate::layout::{Pool, UnitId};
 use crate::restore::{self, ModelFile};
 
 /// The thread ends when it has nothing left to do. If it cannot start, eviction does the writing.
@@ -56,6 +56,14 @@ impl State {
         self.upkeep.requested |= self.settings.as_ref().is_some_and(|settings| settings.store.dropped_bytes() > 0);
     }
 
+    /// Has memory that is kept for reuse freed once it is quiet, counting from now.
+    pub(super) fn trim_later(&mut self) {
+        if self.spare()[Pool::Total] > 0 {
+            self.contexts.note_activity();
+            self.upkeep.requested = true;
+        }
+    }
+
     /// Returns whether the caller is to start the thread.
     pub(super) fn claim_upkeep(&mut self) -> bool {
         let start = !self.upkeep.running && !self.upkeep_must_end() && self.take_upkeep_request();
@@ -82,7 +90,7 @@ impl Engine {
     /// Starts restoring a model that has just been loaded.
     pub fn model_loaded(self: &Arc<Self>) -> Result<()> {
         self.make_way(0)?;
-        self.prefetch();
+        self.prefetch(Pool::Total);
         let mut state = self.lock();
         state.contexts.note_activity();
         state.upkeep.requested |= state.file_to_measure().is_some();
@@ -93,6 +101,7 @@ impl Engine {
         let mut state = self.lock();
         while state.rest_until_idle() {
             state.take_upkeep_request();
+            state.mover().trim();
             let store = state.store();
             state.unlocked(|| store.into_iter().for_each(|store| store.reclaim()));
             if !state.write_behind() {

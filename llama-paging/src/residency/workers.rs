@@ -10,7 +10,8 @@ use super::parts::queue::Source;
 use super::parts::unit::Residence;
 use super::{Engine, State};
 use crate::error::{Result, catch_panic};
-use crate::layout::{UnitId, Units};
+use crate::layout::{Place, Pool, UnitId, Units};
+use crate::memory::Capabilities;
 use crate::os::threads::{self, thread_time};
 use crate::restore::{Job, Origin};
 use crate::stats::Activity;
@@ -136,14 +137,16 @@ impl State {
 
     /// `checksums` are those of weights, and `lossy` tells for each unit whether its copy was.
     fn note_restored(&mut self, units: &Units, checksums: &[u64], lossy: &[bool]) {
-        let uploads = self.table.region(units.region).capabilities.uploads;
+        let Capabilities { uploads, place, .. } = self.table.region(units.region).capabilities;
+        let streams_from_ram = place == Place::Card && self.excess_in(Pool::Device, self.absent()).is_some();
         let blobs_may_linger = uploads && self.has_plenty_of_room() && !self.evictions.is_running();
         let (mut index, Self { table, staging, .. }) = (0, self);
         table.update(units, |unit| {
-            (unit.residence, unit.checksum) = (Residence::Resident, checksums.get(index).copied());
+            (unit.residence, unit.checksum) = (Residence::Resident, checksums.get(index).copied().or(unit.checksum));
             unit.degraded |= lossy[index];
-            // A lossy copy cannot be made again, so it stays until flash has it.
-            let retired = unit.blob.take_if(|_| !lossy[index] || unit.slot.is_some());
+            // A lossy copy cannot be made again, so it stays until flash has it. A unit that streams needs its again.
+            let stays = (lossy[index] && unit.slot.is_none()) || (streams_from_ram && !unit.usage.kept);
+            let retired = unit.blob.take_if(|_| !stays);
             retired.filter(|_| blobs_may_linger).into_iter().for_each(|blob| staging.keep_retired(blob));
             index += 1;
         });

@@ -34,7 +34,7 @@ impl PagedRegion {
     /// `steps` are the groups of units that a graph may need at once. No unit is committed yet.
     pub fn new(layout: Region, memory: Arc<dyn Memory>, files: Vec<Arc<ModelFile>>, steps: &[Range<usize>]) -> Self {
         let costs = steps.iter().map(|step| memory.commit_cost(&layout.extents(step.clone())));
-        let (largest_step, fixed_bytes) = (costs.max().unwrap_or(0), memory.resident_bytes());
+        let (largest_step, fixed_bytes) = (costs.max().unwrap_or(0) + memory.resize_bytes(), memory.resident_bytes());
         let capabilities = memory.capabilities();
         let mut region = Self { layout, memory, capabilities, files, largest_step, fixed_bytes, largest_staging: 0 };
         region.largest_staging = (0..region.parts.len()).map(|unit| region.staging(unit..unit + 1)).max().unwrap_or(0);
@@ -59,6 +59,9 @@ impl PagedRegion {
             1 => part.extent.offset / reach == start.extent.offset / reach,
             _ => (next + 1 - first) * part.extent.bytes() <= FRAME,
         };
-        follows && near && part.layer == start.layer
+        // A large layer has several spans, and a transfer stays within one.
+        let crosses_spans =
+            self.capabilities.frees_whole_spans && part.kv().is_none() && part.allocation != start.allocation;
+        follows && near && !crosses_spans && part.layer == start.layer
     }
 }

@@ -27,6 +27,7 @@ pub struct Setup {
     pub spec: Spec,
     /// How many tokens a recurrent state can be rewound by: `n_rs_seq`.
     pub snapshots: u32,
+    pub(crate) device: Option<usize>,
     pub(crate) mmap: bool,
     pub(crate) flash_attention: bool,
     pub(crate) kv_types: [KvCacheType; 2],
@@ -65,6 +66,7 @@ impl Setup {
         Self {
             spec,
             snapshots: 0,
+            device: None,
             mmap: rng.random(),
             flash_attention,
             kv_types,
@@ -83,12 +85,21 @@ impl Setup {
         Self { snapshots, ..self }
     }
 
+    /// The same on the ggml device with this index.
+    #[must_use]
+    pub fn with_device(self, index: usize) -> Self {
+        Self { device: Some(index), ..self }
+    }
+
     pub(crate) fn is_encoder(&self) -> bool {
         self.spec.family == Family::Bert
     }
 
     pub(crate) fn model_params(&self) -> LlamaModelParams {
-        LlamaModelParams::default().with_use_mmap(self.mmap)
+        LlamaModelParams::default()
+            .with_use_mmap(self.mmap)
+            .with_devices(self.device.as_slice())
+            .expect("the device exists")
     }
 
     pub(crate) fn context_params(&self) -> LlamaContextParams {

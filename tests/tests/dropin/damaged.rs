@@ -6,7 +6,6 @@ use llama_paging::context::LlamaContext;
 use llama_paging::context::session::LlamaStateSeqFlags;
 use llama_paging_tests::*;
 
-use crate::raw::RawContext;
 use crate::state::{sequence_bytes, set_sequence};
 use crate::{Layout, small};
 

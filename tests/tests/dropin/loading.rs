@@ -8,7 +8,6 @@ use llama_paging::model::LlamaModel;
 use llama_paging::model::params::LlamaModelParams;
 use llama_paging_tests::*;
 
-use crate::raw::RawContext;
 use crate::small;
 
 /// Plain, repacked and split weights each take their own path through the loader, mapped or not.

@@ -10,7 +10,6 @@ mod loading;
 mod memory;
 mod models;
 mod property;
-mod raw;
 mod retries;
 mod sequences;
 mod state;

@@ -18,12 +18,6 @@ use rand::{Rng, SeedableRng};
 /// Starts the paged run, with an action to take between its calls.
 type Run<'a> = &'a mut dyn FnMut(&mut dyn FnMut());
 
-fn seeds(default: Range<u64>) -> Range<u64> {
-    let Ok(text) = std::env::var("LLAMA_PAGING_TEST_SEEDS") else { return default };
-    let range = text.split_once("..").and_then(|(start, end)| Some(start.parse().ok()?..end.parse().ok()?));
-    range.filter(|range| !range.is_empty()).expect("LLAMA_PAGING_TEST_SEEDS is a range such as 100..900")
-}
-
 fn round(default: Range<u64>) -> impl Iterator<Item = Setup> {
     seeds(default).map(Setup::round)
 }

@@ -114,7 +114,7 @@ fn a_callback_between_nodes_can_evict_and_read_weights() {
     }
     in_own_process(|_| {
         let path = model_path(Spec::tiny(Family::Mamba2).with_shape(Shape { width: 1024, layers: 4, ..Shape::TINY }));
-        let load = || crate::raw::RawContext::from_path(&path).with_callback(Some(after_products));
+        let load = || RawContext::from_path(&path).with_callback(Some(after_products));
         let expected = load().decode(&tokens(1, 1));
         let pager = PAGER.get_or_init(pager);
         let mut context = load();

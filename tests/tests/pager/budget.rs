@@ -6,8 +6,6 @@ use std::thread;
 use llama_paging::{Layer, Pager, PagerConfig, PagerError};
 use llama_paging_tests::*;
 
-use crate::try_decode;
-
 fn deep(family: Family) -> Spec {
     Spec::tiny(family).with_shape(Shape { layers: 24, ..Shape::TINY })
 }

@@ -189,7 +189,7 @@ fn damaged_files_give_errors_and_a_repaired_one_has_lost_nothing() {
             let error = chats
                 .resume(&mut context, 0, "chat")
                 .err()
-                .unwrap_or_else(|| crate::try_decode(&pager, &mut context, &tokens(1, 8)).unwrap_err());
+                .unwrap_or_else(|| try_decode(&pager, &mut context, &tokens(1, 8)).unwrap_err());
             assert!(matches!(error, PagerError::Damaged { .. }), "{file}: {error}");
             assert_eq!(chats.history("chat").is_ok(), file == "blocks" || !damaged.is_empty());
             // Other work must not overwrite what the damaged file names.

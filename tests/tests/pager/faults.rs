@@ -8,7 +8,6 @@ use llama_paging::{Pager, PagerConfig, PagerError};
 use llama_paging_tests::*;
 
 use crate::disk::{Disk, Fault, Kind};
-use crate::try_decode;
 
 #[test]
 fn on_a_full_disk_kv_stays_and_weights_still_go() {

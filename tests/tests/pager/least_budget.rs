@@ -9,8 +9,6 @@ use llama_paging::llama_batch::LlamaBatch;
 use llama_paging::{Pager, PagerError};
 use llama_paging_tests::*;
 
-use crate::try_decode;
-
 /// A model whose compute buffers for a large batch dwarf those for a token.
 fn wide(family: Family) -> Spec {
     Spec::tiny(family)

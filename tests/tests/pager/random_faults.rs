@@ -17,7 +17,7 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
 use crate::disk::{Disk, Fault, Kind};
-use crate::{conversations, exits, forks, try_decode};
+use crate::{conversations, exits, forks};
 
 const TURNS: u64 = 24;
 const SNAPSHOTS: u32 = 3;

@@ -1,31 +1,21 @@
-//! A kind of memory for tests, in which any call can be made to fail.
+//! A discrete card for tests, on which any call can be made to fail.
 //!
-//! It is host memory underneath, so the CPU back end computes on it. But it tells the pager what a discrete card
-//! would: that the CPU cannot reach it, and that it frees a layer at a time.
+//! It takes CUDA's route, over host pages and with the CPU's kernels. Memory that is not mapped traps, and fresh memory
+//! holds NaNs.
 
-use std::ffi::{CStr, c_char};
+mod device;
+mod driver;
+
 use std::sync::{Arc, Mutex, OnceLock};
 
-use llama_cpp_sys_2::{self as ggml, ggml_backend_buffer_t, ggml_backend_buffer_type_t};
-use llama_paging_sys as sys;
+use llama_cpp_sys_2 as ggml;
 
-use super::host::{self, HostMemory};
-use super::{BufferRequest, Capabilities, Fill, Memory, Provider, Release, Scratch};
+pub use driver::{set_capacity, used_bytes};
+
+use super::Cuts;
+use super::gpu::Gpu;
 use crate::error::{PagerError, Result};
-use crate::layout::{Extent, FRAME};
 use crate::sync::lock;
-
-const NAME: &CStr = c"Fake";
-
-const CAPABILITIES: Capabilities = Capabilities {
-    on_device: true,
-    takes_system_ram: true,
-    computes_on_cpu: true,
-    reads_in_place: false,
-    uploads: true,
-    frees_whole_spans: true,
-    job_bytes: 4 * FRAME,
-};
 
 /// A call that the pager makes on a kind of memory, and that can fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,88 +48,25 @@ fn attempt(call: Call) -> Result<()> {
     }
 }
 
-/// The buffer type, which can be paged from the first call on. Give it to llama.cpp in a tensor override.
-pub fn buffer_type() -> ggml_backend_buffer_type_t {
-    extern "C" fn name(_: ggml_backend_buffer_type_t) -> *const c_char {
-        NAME.as_ptr()
-    }
-    static ADDRESS: OnceLock<usize> = OnceLock::new();
-    std::ptr::with_exposed_provenance_mut(*ADDRESS.get_or_init(|| {
-        super::register(Arc::new(Fake));
-        // SAFETY: the CPU's buffer type is a static of plain data.
-        let mut copy = unsafe { ggml::ggml_backend_cpu_buffer_type().cast::<sys::ggml_backend_buffer_type>().read() };
-        copy.iface.get_name = Some(name);
-        Box::into_raw(Box::new(copy)).expose_provenance()
-    }))
+/// Adds the card to ggml's devices, unless it is there, and returns its index. Models then use it by default.
+pub fn register() -> usize {
+    static INDEX: OnceLock<usize> = OnceLock::new();
+    *INDEX.get_or_init(|| add(Cuts::BetweenLayers))
 }
 
-struct Fake;
-
-impl Provider for Fake {
-    fn owns(&self, buffer_type: ggml_backend_buffer_type_t) -> bool {
-        super::name_of(buffer_type).as_bytes() == NAME.to_bytes()
-    }
-
-    fn capabilities(&self) -> Capabilities {
-        CAPABILITIES
-    }
-
-    fn allocate(&self, request: &BufferRequest<'_>) -> Result<(ggml_backend_buffer_t, Arc<dyn Memory>)> {
-        attempt(Call::Allocate)?;
-        let memory = HostMemory::new(request.len(), request.contents, request.trap)?;
-        let starts = request.spans.iter().map(|span| span.range.start).collect();
-        Ok((host::wrap(&memory, request)?, Arc::new(FakeMemory { memory, starts })))
-    }
-
-    fn scratch(&self, _: ggml_backend_buffer_t) -> Option<Arc<dyn Scratch>> {
-        None
-    }
+/// The same for a second card, whose graphs are never cut, as Metal's are not. The two share their memory.
+pub fn register_uncut() -> usize {
+    static INDEX: OnceLock<usize> = OnceLock::new();
+    *INDEX.get_or_init(|| add(Cuts::Nowhere))
 }
 
-struct FakeMemory {
-    memory: HostMemory,
-    /// Where each span starts.
-    starts: Vec<usize>,
-}
-
-impl Memory for FakeMemory {
-    fn capabilities(&self) -> Capabilities {
-        CAPABILITIES
-    }
-
-    fn resident_bytes(&self) -> u64 {
-        self.memory.resident_bytes()
-    }
-
-    fn commit_cost(&self, extents: &[Extent]) -> u64 {
-        self.memory.commit_cost(extents)
-    }
-
-    fn commit(&self, extents: &[Extent], fill: Fill) -> Result<()> {
-        attempt(Call::Commit).and_then(|()| self.memory.commit(extents, fill))
-    }
-
-    fn release(&self, extents: &[Extent], why: Release) {
-        self.memory.release(extents, why);
-    }
-
-    fn forget(&self, extents: &[Extent]) {
-        self.memory.forget(extents);
-    }
-
-    fn allocation_of(&self, offset: usize) -> usize {
-        self.starts.partition_point(|&start| start <= offset)
-    }
-
-    fn host_address(&self, _: usize) -> Option<*mut u8> {
-        None
-    }
-
-    fn read(&self, extent: Extent, out: &mut [u8]) -> Result<()> {
-        attempt(Call::Read).and_then(|()| self.memory.read(extent, out))
-    }
-
-    fn write(&self, extent: Extent, data: &[u8]) -> Result<()> {
-        attempt(Call::Write).and_then(|()| self.memory.write(extent, data))
+fn add(cuts: Cuts) -> usize {
+    let device = device::new();
+    // SAFETY: the device is never freed.
+    unsafe {
+        let (buffer_type, driver) = (ggml::ggml_backend_dev_buffer_type(device), driver::FakeDriver::default());
+        super::register(Arc::new(Gpu::mapped(buffer_type, Arc::new(driver), cuts)));
+        ggml::ggml_backend_device_register(device);
+        ggml::ggml_backend_dev_count() - 1
     }
 }

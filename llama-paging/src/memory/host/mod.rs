@@ -8,16 +8,17 @@ use std::sync::Arc;
 use llama_cpp_sys_2::{self as ggml, ggml_backend_buffer_t, ggml_backend_buffer_type_t};
 use llama_paging_sys as sys;
 
-pub(super) use paged::HostMemory;
+use paged::HostMemory;
 use scratch::HostScratch;
 
-use super::{BufferRequest, Capabilities, Memory, Provider, Scratch, name_of};
+use super::{BufferRequest, Capabilities, Cuts, FILE_ALIGNMENT, Memory, Provider, Scratch, name_of};
 use crate::error::{PagerError, Result};
-use crate::layout::FRAME;
+use crate::layout::{FRAME, Place};
 
-pub(super) const CAPABILITIES: Capabilities = Capabilities {
-    on_device: false,
-    takes_system_ram: true,
+const CAPABILITIES: Capabilities = Capabilities {
+    place: Place::Host,
+    cuts: Cuts::Anywhere,
+    alignment: FILE_ALIGNMENT,
     computes_on_cpu: true,
     reads_in_place: true,
     uploads: false,
@@ -57,7 +58,7 @@ impl Provider for Host {
 }
 
 /// A ggml buffer over `memory`, which must outlive it.
-pub(super) fn wrap(memory: &HostMemory, request: &BufferRequest<'_>) -> Result<ggml_backend_buffer_t> {
+fn wrap(memory: &HostMemory, request: &BufferRequest<'_>) -> Result<ggml_backend_buffer_t> {
     const TINY: usize = 64;
     // SAFETY: a tiny buffer of stock's lends its functions, which take their context for the memory's address.
     // The one that would free it is taken out.

@@ -9,7 +9,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::error::Result;
-use crate::layout::{Extent, FRAME, merged};
+use crate::layout::{Extent, FRAME, joined, merged};
 use crate::memory::{Capabilities, Contents, Fill, Memory, Release};
 use crate::os::{Mapping, page_size};
 use crate::sync::lock;
@@ -202,6 +202,13 @@ impl Memory for HostMemory {
         }
     }
 
+    /// Pages trap only once they have been released.
+    fn note_evicted(&self, extents: &[Extent]) {
+        if self.trap && self.commit(extents, Fill::Restore).is_ok() {
+            self.release(extents, Release::Evicted);
+        }
+    }
+
     fn allocation_of(&self, offset: usize) -> usize {
         offset / FRAME
     }
@@ -236,19 +243,7 @@ fn scale(range: Range<usize>, unit: usize) -> Range<usize> {
 /// The bytes of `extents`, sorted, with neighbours joined.
 fn byte_ranges(extents: &[Extent]) -> Vec<Range<usize>> {
     // Joining neighbouring blocks of transposed values first saves sorting each of their strips.
-    let mut joined: Vec<Extent> = Vec::new();
-    for extent in extents {
-        match joined.last_mut() {
-            Some(last)
-                if (last.offset + last.len, last.strips, last.stride)
-                    == (extent.offset, extent.strips, extent.stride) =>
-            {
-                last.len += extent.len;
-            }
-            _ => joined.push(*extent),
-        }
-    }
-    merged(joined.into_iter().flat_map(Extent::ranges))
+    merged(joined(extents).into_iter().flat_map(Extent::ranges))
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Mutex;
 
 use crate::error::Result;
-use crate::layout::merged;
+use crate::layout::{Place, merged};
 use crate::memory::{Scratch, ScratchCost};
 use crate::os::{Pages, page_size};
 use crate::sync::lock;
@@ -42,6 +42,10 @@ fn bytes(runs: &[Range<usize>]) -> u64 {
 }
 
 impl Scratch for HostScratch {
+    fn place(&self) -> Place {
+        Place::Host
+    }
+
     fn resident_bytes(&self) -> u64 {
         bytes(&lock(&self.touched))
     }

@@ -78,7 +78,7 @@ impl Builder {
         order.shuffle(&mut self.rng);
         let Some(device) = self.device else { return self.bytes(GGML_TYPE_F16, shape, bytes) };
 
-        let span = Span { range: 0..bytes.len(), kind: SpanKind::Blocks { block_bytes } };
+        let span = Span { range: 0..bytes.len(), kind: SpanKind::Blocks { block_bytes, streams: 1 } };
         let (buffer, memory) = device
             .allocate(&BufferRequest {
                 buffer_type: device.buffer_type(),

@@ -28,7 +28,7 @@ fn blocks_come_and_go_in_any_order_and_cost_what_was_said() {
     const BLOCK: usize = 1 << 10;
     const BLOCKS: usize = 40;
     for device in both() {
-        let memory = memory(device, BLOCK * BLOCKS, SpanKind::Blocks { block_bytes: BLOCK });
+        let memory = memory(device, BLOCK * BLOCKS, SpanKind::Blocks { block_bytes: BLOCK, streams: 1 });
         let (mut rng, mut model, mut present) = (SmallRng::seed_from_u64(1), vec![0; BLOCK * BLOCKS], [false; BLOCKS]);
         let extent = |block| Extent::contiguous(block * BLOCK, BLOCK);
         for round in 1..200 {
@@ -109,7 +109,7 @@ fn the_device_encodes_and_decodes_to_the_bytes_of_the_cpu() {
         (Format::Q4, Role::Value, 64),
     ] {
         let (shape, len) = (BlockShape { role, channels, transposed: false }, 2 * channels * BLOCK_TOKENS);
-        let memory = memory(portable(), 2 * len, SpanKind::Blocks { block_bytes: len });
+        let memory = memory(portable(), 2 * len, SpanKind::Blocks { block_bytes: len, streams: 1 });
         let extents = [Extent::contiguous(len, len), Extent::contiguous(0, len)];
         memory.commit(&extents, Fill::Restore).unwrap();
         // Channels of every size down to subnormal, and then whole blocks of zeros and of subnormals.

@@ -1,4 +1,6 @@
 //! When to evict and when to restore: a state machine with no clock, file or pager in it.
+//!
+//! Pressure is on the system's RAM, so it neither empties nor refills a card. Idleness and the background do.
 
 #[cfg(test)]
 mod tests;
@@ -6,6 +8,7 @@ mod tests;
 use std::time::Duration;
 
 use super::MonitorConfig;
+use crate::layout::Pool;
 use crate::os::Headroom;
 
 /// Stalls that are reported this close together are one stall.
@@ -46,8 +49,10 @@ impl Signal {
 pub(super) struct Observation {
     /// Since the monitor started.
     pub now: Duration,
+    /// In RAM, and in RAM and on cards together.
     pub resident: u64,
-    /// What a decode would bring in, were it not for the monitor.
+    pub resident_anywhere: u64,
+    /// What a decode would bring into RAM, were it not for the monitor.
     pub working_set: u64,
     pub idle_for: Duration,
     /// Under the tightest limit, if any is known.
@@ -66,12 +71,20 @@ impl Observation {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Decision {
-    /// The monitor's bound on the budget, from now on.
+    /// The monitor's bound on RAM, from now on.
     pub cap: Option<u64>,
-    pub evict_to: Option<u64>,
-    pub prefetch: bool,
+    pub evict_ram_to: Option<u64>,
+    pub evict_all_to: Option<u64>,
+    pub prefetch: Option<Pool>,
     /// When to decide again if no signal comes.
     pub wake_in: Option<Duration>,
+}
+
+impl Decision {
+    /// The lower of its targets.
+    pub fn evict_to(&self) -> Option<u64> {
+        self.evict_ram_to.into_iter().chain(self.evict_all_to).min()
+    }
 }
 
 /// Memory was given up for idleness or for the background, and is not restored unasked.
@@ -130,12 +143,12 @@ impl Policy {
                     let keep = if signal == Signal::Cached { 0 } else { self.config.background_bytes };
                     let keep = keep.min(self.background.unwrap_or(keep));
                     self.background = Some(keep);
-                    (decision.evict_to, decision.prefetch) = (self.background, false);
+                    (decision.evict_all_to, decision.prefetch) = (self.background, None);
                     self.sleep = Some(Sleep { since: seen.now, keep, left: None });
                 }
                 Signal::Foreground => {
                     (self.background, self.sleep, self.last_use) = (None, None, seen.now);
-                    (decision.evict_to, decision.prefetch) = (None, true);
+                    (decision.evict_all_to, decision.prefetch) = (None, Some(Pool::Total));
                 }
                 Signal::Stop => {}
             }
@@ -151,10 +164,10 @@ impl Policy {
     /// Ends a sleep if there has been a decode, or the app has loaded or prefetched something.
     fn notice_use(&mut self, seen: &Observation) {
         let Some(sleep) = &mut self.sleep else { return };
-        let left = *sleep.left.get_or_insert(seen.resident);
+        let left = *sleep.left.get_or_insert(seen.resident_anywhere);
         if seen.idle_for < seen.now - sleep.since {
             self.sleep = None;
-        } else if seen.resident > left + SLACK {
+        } else if seen.resident_anywhere > left + SLACK {
             (self.sleep, self.last_use) = (None, seen.now);
         }
     }
@@ -169,7 +182,7 @@ impl Policy {
             // The idle timeout deepens a sleep that kept something for the background.
             let due = self.sleep.is_none_or(|sleep| sleep.keep > keep);
             if unused_for >= timeout && due {
-                decision.evict_to = decision.evict_to.into_iter().chain([keep]).min();
+                decision.evict_all_to = decision.evict_all_to.into_iter().chain([keep]).min();
                 self.sleep = Some(Sleep { since: seen.now, keep, left: None });
             }
             let wait = if unused_for < timeout { timeout - unused_for } else { timeout };
@@ -195,7 +208,7 @@ impl Policy {
         if target < allowed || (settled && seen.resident > target + SLACK) {
             self.cap = Some(target);
             self.last_step = Some(seen.now);
-            decision.evict_to = decision.evict_to.into_iter().chain([target]).min();
+            decision.evict_ram_to = Some(target);
         }
 
         let calm = self.config.calm_period;
@@ -219,6 +232,8 @@ impl Policy {
         self.cap = Some(raised).filter(|&raised| raised < seen.working_set);
         self.last_raise = Some(seen.now);
         self.next_raise = seen.now.saturating_add(self.config.calm_period / 5);
-        decision.prefetch |= self.sleep.is_none() && self.background.is_none();
+        if self.sleep.is_none() && self.background.is_none() {
+            decision.prefetch.get_or_insert(Pool::Ram);
+        }
     }
 }

@@ -52,6 +52,7 @@ impl World {
             let seen = Observation {
                 now: self.now,
                 resident: self.resident,
+                resident_anywhere: self.resident,
                 working_set: WORKING_SET,
                 idle_for: self.now - self.last_decode,
                 headroom: self.limit.map(|limit| Headroom { limit, free: limit.saturating_sub(used) }),
@@ -60,11 +61,11 @@ impl World {
             self.last = self.policy.decide(std::mem::take(&mut signals), &seen);
             assert_ne!(self.last.wake_in, Some(Duration::ZERO), "the monitor would spin");
             self.wake_at = self.last.wake_in.map(|wait| self.now + wait);
-            self.resident = self.resident.min(self.last.evict_to.unwrap_or(u64::MAX));
-            if self.last.prefetch {
+            self.resident = self.resident.min(self.last.evict_to().unwrap_or(u64::MAX));
+            if self.last.prefetch.is_some() {
                 self.restore();
             }
-            if self.last.evict_to.is_none() {
+            if self.last.evict_to().is_none() {
                 return;
             }
             self.evictions += 1;
@@ -262,6 +263,7 @@ fn the_longest_settings_do_not_overflow() {
     let seen = Observation {
         now: seconds(9.0),
         resident: 8,
+        resident_anywhere: 8,
         working_set: 8,
         idle_for: seconds(1.0),
         headroom: None,

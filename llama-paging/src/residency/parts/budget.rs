@@ -1,8 +1,10 @@
 //! The bounds on resident memory, and the arithmetic that turns them into one.
 
+use std::ops::{Index, IndexMut};
 use std::time::{Duration, Instant};
 
 use crate::error::{PagerError, Result};
+use crate::layout::Pool;
 
 /// Enough for a few reads in flight.
 const MAX_STAGING: u64 = 16 << 20;
@@ -33,21 +35,63 @@ impl Floor {
     }
 }
 
-/// The app's budget is hard: a decode that needs more fails. The other two are soft, and give way to it.
+/// One for each pool.
+#[derive(Debug, Default)]
+pub struct Budgets([Budget; 3]);
+
+impl Budgets {
+    pub fn new(total: Option<u64>, device: Option<u64>) -> Self {
+        let mut budgets = Self::default();
+        (budgets[Pool::Total], budgets[Pool::Device]) = (Budget::new(total), Budget::new(device));
+        budgets
+    }
+}
+
+impl Index<Pool> for Budgets {
+    type Output = Budget;
+
+    fn index(&self, pool: Pool) -> &Budget {
+        &self.0[pool as usize]
+    }
+}
+
+impl IndexMut<Pool> for Budgets {
+    fn index_mut(&mut self, pool: Pool) -> &mut Budget {
+        &mut self.0[pool as usize]
+    }
+}
+
+/// The app's budget is hard: a decode that needs more fails. A soft bound gives way to the decode.
 #[derive(Debug, Default)]
 pub struct Budget {
     app: Option<u64>,
-    /// Set by a monitor under memory pressure.
-    pressure: Option<u64>,
     /// What the system has room for.
-    system: Option<u64>,
+    system: Option<Soft>,
     system_set_at: Option<Instant>,
-    /// How far a soft bound has had to give way since it was set.
+    /// What a monitor allows under memory pressure.
+    pressure: Option<Soft>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Soft {
+    bytes: u64,
+    /// How far it has had to give way since it was set.
     raised_by: u64,
 }
 
+impl Soft {
+    fn new(bytes: u64) -> Self {
+        Self { bytes, raised_by: 0 }
+    }
+
+    /// A context may never fill, so a soft bound makes room for a step through KV only when one comes.
+    fn bound(self, floor: &Floor) -> u64 {
+        self.bytes.max(floor.fixed + floor.weights_step + floor.in_use).saturating_add(self.raised_by)
+    }
+}
+
 impl Budget {
-    pub fn new(app: Option<u64>) -> Self {
+    fn new(app: Option<u64>) -> Self {
         Self { app, ..Self::default() }
     }
 
@@ -65,15 +109,12 @@ impl Budget {
         Ok(())
     }
 
-    pub fn set_pressure(&mut self, bound: Option<u64>) {
-        (self.pressure, self.raised_by) = (bound, 0);
+    pub fn set_system(&mut self, bound: u64) {
+        (self.system, self.system_set_at) = (Some(Soft::new(bound)), Some(Instant::now()));
     }
 
-    pub fn set_system(&mut self, bound: u64) {
-        if self.pressure.is_none_or(|pressure| bound < pressure) {
-            self.raised_by = 0;
-        }
-        (self.system, self.system_set_at) = (Some(bound), Some(Instant::now()));
+    pub fn set_pressure(&mut self, bound: Option<u64>) {
+        self.pressure = bound.map(Soft::new);
     }
 
     pub fn system_is_older_than(&self, age: Duration) -> bool {
@@ -87,29 +128,28 @@ impl Budget {
 
     /// The lowest bound as it was set.
     pub fn requested(&self) -> Option<u64> {
-        self.app.into_iter().chain(self.pressure).chain(self.system).min()
+        self.app.into_iter().chain(self.soft().map(|soft| soft.bytes)).min()
     }
 
     /// The bound in force. Calls that were let in under a higher one keep what they were given.
     pub fn bound(&self, floor: &Floor) -> Option<u64> {
-        self.hard(floor).into_iter().chain(self.soft(floor)).min()
+        self.hard(floor).into_iter().chain(self.soft().map(|soft| soft.bound(floor))).min()
     }
 
     /// Raises the bound in force by `bytes`. Returns `false` if the app's budget is what binds.
     pub fn give_way(&mut self, floor: &Floor, bytes: u64) -> bool {
-        let soft_binds = self.soft(floor).is_some_and(|soft| self.hard(floor).is_none_or(|hard| soft < hard));
-        self.raised_by += if soft_binds { bytes } else { 0 };
-        soft_binds
+        let hard = self.hard(floor);
+        let lowest = [&mut self.system, &mut self.pressure].into_iter().flatten().min_by_key(|soft| soft.bound(floor));
+        let binding = lowest.filter(|soft| hard.is_none_or(|hard| soft.bound(floor) < hard));
+        binding.map(|soft| soft.raised_by += bytes).is_some()
     }
 
     fn hard(&self, floor: &Floor) -> Option<u64> {
         self.app.map(|app| if app < floor.base() { app } else { app.max(floor.base() + floor.in_use) })
     }
 
-    /// A context may never fill, so a soft bound makes room for a step through KV only when one comes.
-    fn soft(&self, floor: &Floor) -> Option<u64> {
-        let soft = self.pressure.into_iter().chain(self.system).min()?;
-        Some(soft.max(floor.fixed + floor.weights_step + floor.in_use).saturating_add(self.raised_by))
+    fn soft(&self) -> impl Iterator<Item = Soft> {
+        self.system.into_iter().chain(self.pressure)
     }
 }
 
@@ -139,13 +179,24 @@ mod tests {
         let mut budget = Budget::new(Some(120));
         budget.set_system(1000);
         assert!(!budget.give_way(&FLOOR, 5));
-        budget.set_pressure(Some(0));
+        budget.set_system(0);
         assert_eq!(budget.bound(&FLOOR), Some(30));
         assert!(budget.give_way(&FLOOR, 60));
-        budget.set_system(900);
         assert_eq!(budget.bound(&FLOOR), Some(90));
         assert!(budget.give_way(&FLOOR, 60) && !budget.give_way(&FLOOR, 1));
         assert_eq!(budget.bound(&FLOOR), Some(120));
+    }
+
+    #[test]
+    fn the_systems_bound_and_a_monitors_hold_and_give_way_each_by_itself() {
+        let mut budget = Budget::new(None);
+        budget.set_pressure(Some(40));
+        budget.set_system(50);
+        assert!(budget.give_way(&FLOOR, 5));
+        budget.set_system(60);
+        assert_eq!(budget.bound(&FLOOR), Some(45));
+        budget.set_pressure(None);
+        assert_eq!(budget.bound(&FLOOR), Some(60));
     }
 
     #[test]

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crate::layout::{Footprint, Pool};
 use crate::memory::Scratch;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -13,7 +14,7 @@ pub struct ContextId(u64);
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ContextLimits {
     /// For its compute buffers.
-    pub scratch: u64,
+    pub scratch: Footprint,
     /// For the embedding rows of one micro-batch.
     pub lookup: u64,
 }
@@ -24,11 +25,11 @@ struct Context {
     computing: bool,
     buffers: Vec<Arc<dyn Scratch>>,
     /// What those hold, as of their last change.
-    bytes: u64,
+    bytes: Footprint,
     /// What its running graph has been granted. Until the call ends or waits its turn, nobody else frees its buffers.
-    granted: Option<u64>,
+    granted: Option<Footprint>,
     /// The least that any of its batches has asked for.
-    smallest_batch: Option<u64>,
+    smallest_batch: Option<Footprint>,
     /// An eviction wanted its compute buffers while they were in use.
     release_when_done: bool,
 }
@@ -103,21 +104,21 @@ impl Contexts {
         self.get_mut(id).buffers.retain(|known| !Arc::ptr_eq(known, buffer));
     }
 
-    pub fn bytes_of(&self, id: ContextId) -> u64 {
+    pub fn bytes_of(&self, id: ContextId) -> Footprint {
         self.all[&id].bytes
     }
 
-    pub fn set_bytes(&mut self, id: ContextId, bytes: u64) {
+    pub fn set_bytes(&mut self, id: ContextId, bytes: Footprint) {
         self.get_mut(id).bytes = bytes;
     }
 
-    pub fn bytes(&self) -> u64 {
+    pub fn bytes(&self) -> Footprint {
         self.all.values().map(|context| context.bytes).sum()
     }
 
     /// The contexts whose compute buffers hold memory that no graph is using.
     pub fn with_idle_buffers(&self) -> Vec<ContextId> {
-        let idle = self.all.iter().filter(|(_, context)| context.granted.is_none() && context.bytes > 0);
+        let idle = self.all.iter().filter(|(_, context)| context.granted.is_none() && context.bytes[Pool::Total] > 0);
         idle.map(|(&id, _)| id).collect()
     }
 
@@ -127,28 +128,29 @@ impl Contexts {
     }
 
     /// Takes note of a batch that needs `bytes` of compute buffers, which have room for `capacity` in all.
-    pub fn note_batch(&mut self, id: ContextId, bytes: u64, capacity: u64) {
+    pub fn note_batch(&mut self, id: ContextId, bytes: Footprint, capacity: Footprint) {
         let context = self.get_mut(id);
-        context.smallest_batch = context.smallest_batch.into_iter().chain([bytes]).min();
+        context.smallest_batch =
+            context.smallest_batch.into_iter().chain([bytes]).min_by_key(|bytes| bytes[Pool::Total]);
         context.limits.scratch = context.limits.scratch.max(capacity).max(bytes);
     }
 
     /// The most that any context can need.
     pub fn limits(&self) -> ContextLimits {
-        let most = |field: fn(&ContextLimits) -> u64| self.all.values().map(|context| field(&context.limits)).max();
-        ContextLimits {
-            scratch: most(|limits| limits.scratch).unwrap_or(0),
-            lookup: most(|limits| limits.lookup).unwrap_or(0),
-        }
+        self.all.values().fold(ContextLimits::default(), |most, Context { limits, .. }| ContextLimits {
+            scratch: most.scratch.max(limits.scratch),
+            lookup: most.lookup.max(limits.lookup),
+        })
     }
 
     /// The compute buffers that let each context finish the batch in hand, or else run its smallest so far.
-    pub fn least_scratch(&self) -> u64 {
-        self.all.values().filter_map(|context| context.granted.or(context.smallest_batch)).max().unwrap_or(0)
+    pub fn least_scratch(&self) -> Footprint {
+        let each = self.all.values().filter_map(|context| context.granted.or(context.smallest_batch));
+        each.fold(Footprint::default(), Footprint::max)
     }
 
     /// What the running graphs of all contexts but `own` have been granted. `None` if there are none.
-    pub fn granted_to_others(&self, own: Option<ContextId>) -> Option<u64> {
+    pub fn granted_to_others(&self, own: Option<ContextId>) -> Option<Footprint> {
         let others = self.all.iter().filter(|&(&id, _)| Some(id) != own);
         others.filter_map(|(_, context)| context.granted).reduce(|a, b| a + b)
     }
@@ -165,7 +167,7 @@ impl Contexts {
         }
     }
 
-    pub fn grant(&mut self, id: ContextId, bytes: u64) {
+    pub fn grant(&mut self, id: ContextId, bytes: Footprint) {
         self.waiting.retain(|&waiting| waiting != id);
         self.get_mut(id).granted = Some(bytes);
     }
@@ -177,18 +179,18 @@ mod tests {
 
     #[test]
     fn contexts_get_their_turns_in_order_and_one_large_batch_does_not_raise_the_least() {
-        let mut contexts = Contexts::default();
+        let (mut contexts, host) = (Contexts::default(), Footprint::on_host);
         let [running, first, second] = [(); 3].map(|()| contexts.add(ContextLimits::default()));
-        [500, 20].into_iter().for_each(|bytes| contexts.note_batch(running, bytes, 600));
-        assert_eq!((contexts.least_scratch(), contexts.limits().scratch), (20, 600));
+        [500, 20].into_iter().for_each(|bytes| contexts.note_batch(running, host(bytes), host(600)));
+        assert_eq!((contexts.least_scratch(), contexts.limits().scratch), (host(20), host(600)));
 
-        contexts.grant(running, 500);
+        contexts.grant(running, host(500));
         contexts.wait_turn(first);
         contexts.wait_turn(second);
         assert_eq!([running, first, second].map(|id| contexts.is_next(id)), [true, true, false]);
-        assert_eq!([running, first].map(|id| contexts.granted_to_others(Some(id))), [None, Some(500)]);
+        assert_eq!([running, first].map(|id| contexts.granted_to_others(Some(id))), [None, Some(host(500))]);
         contexts.end_computing(running);
-        contexts.grant(first, 20);
+        contexts.grant(first, host(20));
         assert_eq!([running, second].map(|id| contexts.is_next(id)), [false, true]);
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::table::UnitTable;
 use super::unit::{Residence, Unit};
-use crate::layout::{Kind, Layer, UnitId, Units};
+use crate::layout::{Kind, Layer, RegionId, UnitId, Units};
 
 /// Units that one step touches.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -13,17 +13,24 @@ pub struct Need {
     pub step: usize,
     pub units: Units,
     pub write: bool,
+    /// It only reads them, but an empty one has to be given memory all the same.
+    pub backed: bool,
     /// It touches only some of them, and earlier steps compute which.
     pub undecided: bool,
 }
 
 impl Need {
     pub fn read(step: usize, units: Units) -> Self {
-        Self { step, units, write: false, undecided: false }
+        Self { step, units, write: false, backed: false, undecided: false }
     }
 
     pub fn write(step: usize, units: Units) -> Self {
         Self { write: true, ..Self::read(step, units) }
+    }
+
+    /// Whether this is an empty block that it needs memory for.
+    pub fn commits(&self, unit: &Unit) -> bool {
+        (self.write || self.backed) && unit.residence == Residence::Empty
     }
 
     /// An undecided need is met only while every expert of its region is resident, and is pinned as all of them.
@@ -34,7 +41,7 @@ impl Need {
         }
         table[&self.units].iter().all(|unit| match unit.residence {
             Residence::Resident => !(self.write && unit.usage.saving),
-            residence => residence == Residence::Empty && !self.write,
+            residence => residence == Residence::Empty && !self.commits(unit),
         })
     }
 
@@ -106,6 +113,8 @@ pub struct Progress {
     ahead: usize,
     /// Steps that were decided after the look-ahead had passed them.
     late: VecDeque<usize>,
+    /// It has pins on all of these.
+    regions: Vec<RegionId>,
 }
 
 impl Progress {
@@ -113,7 +122,7 @@ impl Progress {
     pub fn new(needs: &[Need]) -> Self {
         let steps = needs.chunk_by(|a, b| a.step == b.step);
         let steps = steps.map(|needs| Step { number: needs[0].step, needs: needs.to_vec(), claimed: false });
-        Self { steps: steps.collect(), pinned: 0..0, ahead: 0, late: VecDeque::new() }
+        Self { steps: steps.collect(), pinned: 0..0, ahead: 0, late: VecDeque::new(), regions: Vec::new() }
     }
 
     /// The first step that is not pinned and has not run, and its needs.
@@ -143,6 +152,12 @@ impl Progress {
         self.ahead = self.ahead.max(self.pinned.end);
     }
 
+    /// Pins all units of these regions, until the next rewind.
+    pub fn pin_regions(&mut self, regions: &[RegionId], table: &mut UnitTable) {
+        regions.iter().for_each(|&region| table.pin_region(region));
+        self.regions.extend(regions);
+    }
+
     /// Unpins the steps before number `end`, which have run.
     pub fn unpin_done(&mut self, end: usize, table: &mut UnitTable) {
         while let Some(step) = self.steps[self.pinned.clone()].first().filter(|step| step.number < end) {
@@ -153,6 +168,7 @@ impl Progress {
 
     /// Unpins the steps that have not run, which are then to come again.
     pub fn rewind(&mut self, table: &mut UnitTable) {
+        self.regions.drain(..).for_each(|region| table.unpin_region(region));
         if !self.pinned.is_empty() {
             self.pinned().for_each(|need| need.unpin(table));
             self.pinned.end = self.pinned.start;
@@ -247,7 +263,8 @@ impl Passes {
 
     /// Whether any pass but `own` has pins.
     pub fn others_have_pins(&self, own: Option<PassId>) -> bool {
-        self.running.iter().any(|(&id, progress)| Some(id) != own && !progress.pinned.is_empty())
+        let has_pins = |progress: &Progress| !(progress.pinned.is_empty() && progress.regions.is_empty());
+        self.running.iter().any(|(&id, progress)| Some(id) != own && has_pins(progress))
     }
 
     /// A number that changes when any pass pins, unpins or looks further ahead.

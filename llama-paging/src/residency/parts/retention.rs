@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::passes::Need;
 use super::table::UnitTable;
 use super::unit::Residence;
-use crate::layout::{Layer, Units};
+use crate::layout::{Layer, Pool, Units};
 
 /// Enough to keep flash busy while resident layers compute.
 const WINDOW: u64 = 32 << 20;
@@ -20,9 +20,9 @@ pub struct KeptSet {
 }
 
 impl KeptSet {
-    /// Chooses the set for a pass that is about to begin, within `room` bytes.
-    pub fn choose(&mut self, needs: &[Need], room: u64, table: &mut UnitTable) {
-        let chosen = choose(needs, room, table);
+    /// Chooses the set for a pass that is about to begin, within the room that each pool with a bound has.
+    pub fn choose(&mut self, needs: &[Need], rooms: &[(Pool, u64)], table: &mut UnitTable) {
+        let chosen = choose(needs, rooms, table);
         let same = self.units.iter().zip(&chosen).take_while(|(old, new)| old == new).count();
         self.truncate(same, table);
         chosen[same..].iter().for_each(|units| table.update_usage(units, |usage| usage.kept = true));
@@ -33,14 +33,18 @@ impl KeptSet {
         self.truncate(0, table);
     }
 
-    /// Lets go of about `bytes`, the least worth keeping. Returns `false` if nothing was kept.
-    pub fn shrink(&mut self, bytes: u64, table: &mut UnitTable) -> bool {
-        let (was_empty, mut total) = (self.units.is_empty(), 0);
-        while let Some(last) = self.units.last().filter(|_| total < bytes) {
-            total += table.entry(last.region).map_or(0, |entry| entry.region.bytes(last.range.clone()));
-            self.truncate(self.units.len() - 1, table);
+    /// Lets go of about `bytes` in `pool`, the least worth keeping. Returns `false` if nothing was kept there.
+    pub fn shrink(&mut self, pool: Pool, bytes: u64, table: &mut UnitTable) -> bool {
+        let mut total = 0;
+        for index in (0..self.units.len()).rev() {
+            let region = table.entry(self.units[index].region).map(|entry| &entry.region);
+            if let Some(region) = region.filter(|region| total < bytes && pool.holds(region.capabilities.place)) {
+                let units = self.units.remove(index);
+                total += region.bytes(units.range.clone());
+                table.update_usage(&units, |usage| usage.kept = false);
+            }
         }
-        !was_empty
+        total > 0
     }
 
     fn truncate(&mut self, len: usize, table: &mut UnitTable) {
@@ -53,7 +57,7 @@ impl KeptSet {
 }
 
 /// No unit is in the result twice.
-fn choose(needs: &[Need], room: u64, table: &UnitTable) -> Vec<Units> {
+fn choose(needs: &[Need], rooms: &[(Pool, u64)], table: &UnitTable) -> Vec<Units> {
     // The least that can be streamed at a time: a step, or a layer where memory is freed by the span.
     let mut pieces: BTreeMap<(Layer, usize), (u64, Vec<&Need>)> = BTreeMap::new();
     for need in needs {
@@ -69,7 +73,10 @@ fn choose(needs: &[Need], room: u64, table: &UnitTable) -> Vec<Units> {
     // The output matrix can dwarf a layer. Streaming it would take a window as large, so it is kept first.
     let in_layers = pieces.iter().filter(|((layer, _), _)| matches!(layer, Layer::Block(_)));
     let largest = in_layers.map(|(_, piece)| piece.0).max().unwrap_or(0);
-    let mut left = room.saturating_sub(2 * largest + WINDOW.min(room / 8));
+    // `None` once a pool is full.
+    let after_window =
+        |&(pool, room): &(Pool, u64)| (pool, Some(room.saturating_sub(2 * largest + WINDOW.min(room / 8))));
+    let mut left: Vec<_> = rooms.iter().map(after_window).collect();
     let mut pieces: Vec<_> = pieces.into_iter().collect();
     // What is written is kept first, since streaming it would write flash for each token. Reversing the
     // bits of a layer's number spreads the rest evenly, so that reading overlaps compute all the way.
@@ -80,11 +87,20 @@ fn choose(needs: &[Need], room: u64, table: &UnitTable) -> Vec<Units> {
 
     let (mut chosen, mut seen) = (Vec::<Units>::new(), BTreeSet::new());
     for need in pieces.into_iter().flat_map(|(_, (_, needs))| needs) {
-        let start = chosen.len();
+        let (start, place) = (chosen.len(), table.region(need.units.region).capabilities.place);
         let holding = table.select(&need.units, |unit| need.write || unit.residence != Residence::Empty);
         for id in holding.filter(|&id| seen.insert(id)) {
-            let Some(rest) = left.checked_sub(table.part(id).bytes()) else { return chosen };
-            left = rest;
+            let bytes = table.part(id).bytes();
+            if let Some((_, full)) =
+                left.iter_mut().find(|(pool, left)| pool.holds(place) && left.is_none_or(|left| left < bytes))
+            {
+                *full = None;
+                break;
+            }
+            left.iter_mut()
+                .filter(|(pool, _)| pool.holds(place))
+                .flat_map(|(_, left)| left)
+                .for_each(|left| *left -= bytes);
             match chosen[start..].last_mut() {
                 Some(run) if run.range.end == id.index => run.range.end += 1,
                 _ => chosen.push(id.alone()),
@@ -111,11 +127,11 @@ mod tests {
         };
 
         let mut set = KeptSet::default();
-        set.choose(&needs, 7 * BLOCK as u64, &mut table);
+        set.choose(&needs, &[(Pool::Total, 7 * BLOCK as u64), (Pool::Device, 0)], &mut table);
         assert_eq!(kept(&table), [0, 4, 8, 12]);
-        assert!(set.shrink(2 * BLOCK as u64, &mut table));
+        assert!(set.shrink(Pool::Total, 2 * BLOCK as u64, &mut table) && !set.shrink(Pool::Device, 1, &mut table));
         assert_eq!(kept(&table), [0, 8]);
-        set.choose(&needs[1..], 4 * BLOCK as u64, &mut table);
+        set.choose(&needs[1..], &[(Pool::Ram, 4 * BLOCK as u64)], &mut table);
         assert_eq!(kept(&table), [8]);
     }
 }

@@ -29,7 +29,7 @@ type Rank = (bool, u64, Reverse<Layer>);
 /// Counts that only grow, by which a waiter can tell that something has happened.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Events {
-    /// A unit has become a victim, or has ceased to be pinned as one of all experts.
+    /// A unit has become a victim, or has ceased to be pinned with its whole region or as one of all experts.
     pub new_victims: u64,
     /// A block has come to be both full and dirty.
     pub full_dirty_blocks: u64,
@@ -39,10 +39,14 @@ pub struct Entry {
     pub region: Arc<PagedRegion>,
     /// What its memory is charged for, as of the last commit or release.
     pub resident_bytes: u64,
+    /// The part of that which is kept only for reuse.
+    pub spare_bytes: u64,
     pub totals: Totals,
     units: Vec<Unit>,
     /// Pins on all of its experts at once, for steps that have yet to pick some.
     expert_pins: u32,
+    /// Pins on all of its units at once.
+    pins: u32,
 }
 
 /// Sizes of a region's units.
@@ -55,6 +59,8 @@ pub struct Totals {
     /// Committed, and not yet restored.
     pub unfilled: u64,
     pub experts_not_resident: u64,
+    /// The embedding rows that are evicted.
+    pub absent_rows: u64,
     /// The compressed tier.
     pub blobs: u64,
 }
@@ -68,6 +74,7 @@ impl Totals {
             only_on_flash: bytes_if(absent && unit.blob.is_none()),
             unfilled: bytes_if(matches!(unit.residence, Residence::Queued | Residence::Loading)),
             experts_not_resident: bytes_if(part.kind == Kind::Expert && unit.residence != Residence::Resident),
+            absent_rows: bytes_if(unit.residence == Residence::Absent && part.kind == Kind::Lookup),
             blobs: unit.blob_bytes(),
         }
     }
@@ -78,6 +85,7 @@ impl Totals {
             only_on_flash: operation(self.only_on_flash, other.only_on_flash),
             unfilled: operation(self.unfilled, other.unfilled),
             experts_not_resident: operation(self.experts_not_resident, other.experts_not_resident),
+            absent_rows: operation(self.absent_rows, other.absent_rows),
             blobs: operation(self.blobs, other.blobs),
         }
     }
@@ -112,11 +120,12 @@ impl Entry {
         let units: Vec<_> = region.parts.iter().map(new_unit).collect();
         let totals = region.parts.iter().zip(&units).map(|(part, unit)| Totals::of(part, unit));
         let totals = totals.fold(Totals::default(), Totals::plus);
-        Self { resident_bytes: region.fixed_bytes, totals, units, expert_pins: 0, region }
+        Self { resident_bytes: region.fixed_bytes, spare_bytes: 0, totals, units, expert_pins: 0, pins: 0, region }
     }
 
     fn is_idle(&self, index: usize) -> bool {
-        is_unused(&self.units[index]) && (self.expert_pins == 0 || self.region.parts[index].kind != Kind::Expert)
+        let is_pinned = self.pins > 0 || (self.expert_pins > 0 && self.region.parts[index].kind == Kind::Expert);
+        is_unused(&self.units[index]) && !is_pinned
     }
 }
 
@@ -184,8 +193,9 @@ impl UnitTable {
         self.entries().filter(|entry| include(&entry.region)).map(|entry| entry.resident_bytes).sum()
     }
 
-    pub fn set_resident_bytes(&mut self, region: RegionId, bytes: u64) {
-        self.regions.get_mut(&region).expect("a region in use").resident_bytes = bytes;
+    pub fn set_resident_bytes(&mut self, region: RegionId, bytes: u64, spare: u64) {
+        let entry = self.regions.get_mut(&region).expect("a region in use");
+        (entry.resident_bytes, entry.spare_bytes) = (bytes, spare);
     }
 
     pub fn events(&self) -> Events {
@@ -239,6 +249,20 @@ impl UnitTable {
 
     pub fn unpin_experts(&mut self, region: RegionId) {
         self.regions.get_mut(&region).expect("a region in use").expert_pins -= 1;
+        self.events.new_victims += 1;
+    }
+
+    /// Whether none of a region's units has to be restored.
+    pub fn is_resident(&self, region: RegionId) -> bool {
+        self.entry(region).is_some_and(|Entry { totals, .. }| totals.absent + totals.absent_rows + totals.unfilled == 0)
+    }
+
+    pub fn pin_region(&mut self, region: RegionId) {
+        self.regions.get_mut(&region).expect("a region in use").pins += 1;
+    }
+
+    pub fn unpin_region(&mut self, region: RegionId) {
+        self.regions.get_mut(&region).expect("a region in use").pins -= 1;
         self.events.new_victims += 1;
     }
 

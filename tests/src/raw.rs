@@ -2,6 +2,7 @@
 
 use std::ffi::CString;
 use std::path::Path;
+use std::ptr::null_mut;
 
 use llama_cpp_sys_2 as llama;
 use llama_paging::token::LlamaToken;
@@ -19,10 +20,21 @@ fn params() -> llama::llama_context_params {
 }
 
 impl RawContext {
+    /// Loads a model on the CPU.
     pub fn from_path(path: &Path) -> Self {
+        Self::on_device(path, None)
+    }
+
+    /// Loads a model on the ggml device with this index, or on the CPU.
+    pub fn on_device(path: &Path, index: Option<usize>) -> Self {
         let path = CString::new(path.to_str().unwrap()).unwrap();
-        // SAFETY: the string outlives the call.
-        Self::new(unsafe { llama::llama_model_load_from_file(path.as_ptr(), llama::llama_model_default_params()) })
+        // SAFETY: ggml checks the index, the list of devices ends with null, and it and the path outlive the load.
+        Self::new(unsafe {
+            let mut devices = [index.map_or(null_mut(), |index| llama::ggml_backend_dev_get(index)), null_mut()];
+            let defaults = llama::llama_model_default_params();
+            let params = llama::llama_model_params { devices: devices.as_mut_ptr(), ..defaults };
+            llama::llama_model_load_from_file(path.as_ptr(), params)
+        })
     }
 
     /// Loads through a stream that has no descriptor. The stream and its bytes are gone before the model is used.
@@ -61,16 +73,31 @@ impl RawContext {
 
     /// Appends tokens to sequence 0, and returns the last one's logits.
     pub fn decode(&mut self, tokens: &[LlamaToken]) -> Vec<f32> {
+        self.try_decode(tokens).expect("the decode works")
+    }
+
+    /// The same, with llama.cpp's code for a failure.
+    pub fn try_decode(&mut self, tokens: &[LlamaToken]) -> Result<Vec<f32>, i32> {
         let mut tokens: Vec<_> = tokens.iter().map(|token| token.0).collect();
         // SAFETY: the batch borrows `tokens`, and a decode that succeeds leaves a whole row of logits.
         unsafe {
             let batch = llama::llama_batch_get_one(tokens.as_mut_ptr(), tokens.len() as i32);
-            assert_eq!(llama::llama_decode(self.context, batch), 0);
-            let len = llama::llama_vocab_n_tokens(llama::llama_model_get_vocab(self.model));
-            std::slice::from_raw_parts(llama::llama_get_logits_ith(self.context, -1), len as usize).to_vec()
+            let (code, len) =
+                (llama::llama_decode(self.context, batch), llama::llama_vocab_n_tokens(self.vocabulary()));
+            if code != 0 {
+                return Err(code);
+            }
+            Ok(std::slice::from_raw_parts(llama::llama_get_logits_ith(self.context, -1), len as usize).to_vec())
         }
     }
 
+    /// The model's vocabulary, which lasts as long as this value.
+    pub fn vocabulary(&self) -> *const llama::llama_vocab {
+        // SAFETY: the model is alive.
+        unsafe { llama::llama_model_get_vocab(self.model) }
+    }
+
+    /// The whole state of the context.
     pub fn state(&self) -> Vec<u8> {
         // SAFETY: the context is alive, and llama.cpp is told the buffer's length.
         unsafe {
