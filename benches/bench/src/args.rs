@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{ValueEnum, value_parser};
+pub(crate) use llama_paging_flags::{DeviceArgs, Kind as Device};
 use serde::{Deserialize, Serialize};
 
 /// Measure the time to the first token after memory was given back, beside stock llama.cpp
@@ -19,10 +20,41 @@ pub struct Args {
 
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Command {
+    /// Check the targets for one of llama.cpp's GPU back ends, beside the same with no pager
+    Gpu(Gpu),
     /// Run with too little memory, in a cgroup that is made and removed
     Pressure(Pressure),
     /// Time tokens and clearing as the memory around them grows tenfold
     Scaling(Scaling),
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Gpu {
+    #[command(flatten)]
+    pub device: DeviceArgs,
+    /// What to measure [default: all]
+    #[arg(long, value_enum, value_delimiter = ',')]
+    pub parts: Vec<GpuPart>,
+    /// Say where the time of the last return went, for the parts ram and flash
+    #[arg(long)]
+    pub timeline: bool,
+}
+
+/// The parts run in this order. Speed comes before any eviction, and those that need stock come first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum GpuPart {
+    /// Prefill and decode with nothing evicted
+    Speed,
+    /// Logits after each kind of eviction, also for a sliding window and for experts
+    Logits,
+    /// Stock's first token after it has freed its model and context
+    Reload,
+    /// The first token after evict_device_to(0)
+    Ram,
+    /// The first token after evict_to(0), and the time to read the bytes
+    Flash,
+    /// The device memory that evict_to(0) gives back, as the driver reports it
+    Memory,
 }
 
 #[derive(Debug, clap::Args)]
@@ -94,7 +126,7 @@ pub(crate) enum Part {
     Experts,
 }
 
-#[derive(Debug, clap::Args)]
+#[derive(Clone, Debug, clap::Args)]
 pub(crate) struct Common {
     /// A GGUF file [default: seeded weights in the shape of --shape]
     #[arg(short, long, global = true, value_name = "FILE", conflicts_with_all = ["shape", "weights"])]
@@ -102,13 +134,13 @@ pub(crate) struct Common {
     /// The shape of the generated model
     #[arg(long, global = true, value_enum, default_value_t = Shape::Qwen3)]
     pub shape: Shape,
-    /// The type of the generated model's weights
-    #[arg(long, global = true, value_enum, default_value_t = Weights::F16)]
-    pub weights: Weights,
-    /// Tokens in the conversation [default: 8192, or 32768 with OpenCL]
+    /// The type of the generated model's weights [default: f16; gpu also runs q4_k_m]
+    #[arg(long, global = true, value_enum)]
+    pub weights: Option<Weights>,
+    /// Tokens in the conversation [default: 8192, or 32768 with a GPU; gpu runs both]
     #[arg(short, long, global = true, value_name = "TOKENS", value_parser = value_parser!(u32).range(1..=1 << 20))]
     pub context: Option<u32>,
-    /// Prefill this many tokens and repeat their KV to fill the context
+    /// Prefill this many tokens and repeat their KV to fill the context; gpu prefills all of it
     #[arg(long, global = true, value_name = "TOKENS", default_value_t = 512, value_parser = value_parser!(u32).range(1..))]
     pub tile: u32,
     /// Compute threads [default: one a core]
@@ -130,10 +162,9 @@ pub(crate) struct Common {
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Returns {
-    /// Where the layers run
-    #[arg(long, value_enum, default_value_t = Device::Cpu)]
-    pub device: Device,
-    /// What to measure [default: all, or reload,partial,ours,speed with OpenCL]
+    #[command(flatten)]
+    pub device: DeviceArgs,
+    /// What to measure [default: all, or reload,partial,ours,speed with a GPU]
     #[arg(long, value_enum, value_delimiter = ',')]
     pub methods: Vec<Method>,
     /// Percentages of the weights and KV cache to keep in memory
@@ -142,10 +173,10 @@ pub(crate) struct Returns {
     /// Codecs for evicted KV [default: exact, or exact,q8,q4 with OpenCL]
     #[arg(long, value_enum, value_delimiter = ',')]
     pub kv_codec: Vec<Codec>,
-    /// The attention kernel of partial, serial, ours, resume and prefetch [default: block, or flash with OpenCL]
+    /// The attention kernel of partial, serial, ours, resume and prefetch [default: block, or flash with a GPU]
     #[arg(long, value_enum)]
     pub attention: Option<Attention>,
-    /// Flash attention settings to try for stock and for defaults [default: on,off, or on with OpenCL]
+    /// Flash attention settings to try for stock and for defaults [default: on,off, or on with a GPU]
     #[arg(long, value_enum, value_delimiter = ',')]
     pub flash_attn: Vec<Switch>,
     /// mmap settings to try for stock's cold reload
@@ -196,8 +227,9 @@ pub(crate) enum Shape {
     Tiny,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
 pub(crate) enum Weights {
+    #[default]
     F16,
     #[value(name = "q8_0")]
     Q8_0,
@@ -205,17 +237,6 @@ pub(crate) enum Weights {
     Q4_0,
     #[value(name = "q4_k_m")]
     Q4KM,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Device {
-    #[default]
-    Cpu,
-    Opencl,
-    /// The GPU back end that a peer's llama.cpp was built with.
-    #[value(skip)]
-    Native,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]

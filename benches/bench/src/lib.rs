@@ -7,6 +7,8 @@
 #[cfg_attr(not(target_os = "linux"), allow(dead_code))]
 mod args;
 #[cfg(target_os = "linux")]
+mod gpu;
+#[cfg(target_os = "linux")]
 mod os;
 #[cfg(target_os = "linux")]
 mod pressure;
@@ -46,6 +48,7 @@ fn dispatch(args: &Args) -> anyhow::Result<()> {
     llama_paging_harness::interrupt::catch()?;
     match &args.command {
         None => returns::run(&args.common, &args.returns),
+        Some(args::Command::Gpu(gpu)) => gpu::run(&args.common, gpu),
         Some(args::Command::Pressure(pressure)) => pressure::run(&args.common, pressure),
         Some(args::Command::Scaling(scaling)) => scaling::run(&args.common, scaling),
     }

@@ -11,7 +11,7 @@ use llama_paging_harness::inference::cores;
 use llama_paging_models::{Family, Spec};
 use tempfile::{NamedTempFile, TempDir};
 
-use crate::args::{self, Attention, Common, Device, Shape, Weights};
+use crate::args::{self, Attention, Common, Device, DeviceArgs, Shape, Weights};
 use crate::report::Progress;
 use crate::tile::tile;
 use crate::worker::{Decoded, Paging, Request, Setup, Worker};
@@ -56,7 +56,8 @@ impl Workload {
 
     /// Generates `spec` in the weight type that `args` names, unless the work folder has it.
     pub fn generated(args: &Common, spec: Spec, name: &str, context: u32, progress: &Progress) -> Result<Self> {
-        let spec = spec.with_weights(match args.weights {
+        let weights = args.weights.unwrap_or_default();
+        let spec = spec.with_weights(match weights {
             Weights::F16 => llama_paging_models::Weights::F16,
             Weights::Q8_0 => llama_paging_models::Weights::Q8_0,
             Weights::Q4_0 => llama_paging_models::Weights::Q4_0,
@@ -65,7 +66,7 @@ impl Workload {
         let folder = work_folder(args)?;
         progress.say(format!("finding or generating the model in {}", folder.display()));
         let model = spec.write(&folder).with_context(|| format!("cannot write a model in {}", folder.display()))?;
-        Self::with_model(args, format!("{name} in {}", args::name(args.weights).to_uppercase()), model, context)
+        Self::with_model(args, format!("{name} in {}", args::name(weights).to_uppercase()), model, context)
     }
 
     fn with_model(args: &Common, name: String, model: PathBuf, context: u32) -> Result<Self> {
@@ -93,19 +94,20 @@ impl Workload {
         Ok(self.model.metadata()?.len())
     }
 
-    pub fn setup(&self, device: Device, attention: Attention, paging: Option<Paging>) -> Setup {
+    pub fn setup(&self, device: impl Into<DeviceArgs>, attention: Attention, paging: Option<Paging>) -> Setup {
         let (model, store) = (self.model.clone(), self.store());
         let cells = self.context + SPARE_CELLS;
         Setup {
             model,
             store,
-            device,
+            device: device.into(),
             attention,
             mmap: true,
             threads: self.threads,
             cells,
             sequences: 1,
             max_batch: None,
+            swa_full: true,
             paging,
         }
     }

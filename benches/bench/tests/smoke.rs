@@ -2,9 +2,10 @@
 
 #![cfg(target_os = "linux")]
 
-use std::fs;
+use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::{Command, Output};
+use std::{env, fs};
 
 use serde_json::Value;
 use tempfile::TempDir;
@@ -16,6 +17,15 @@ fn bench(folder: &Path, args: &str) -> Output {
 
 fn folder() -> TempDir {
     TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
+}
+
+/// A folder that has the Vulkan plug-in as `plugin.so`.
+fn folder_with_plugin() -> TempDir {
+    let path = env::var_os("LLAMA_PAGING_TEST_BACKEND");
+    let path = path.expect("set LLAMA_PAGING_TEST_BACKEND to a libggml-vulkan.so, or run `make test`");
+    let (plugin, folder) = (fs::canonicalize(path).expect("LLAMA_PAGING_TEST_BACKEND names a file"), folder());
+    symlink(plugin, folder.path().join("plugin.so")).unwrap();
+    folder
 }
 
 fn results(folder: &Path, args: &str) -> Value {
@@ -116,4 +126,56 @@ fn scaling_refuses_a_model_that_it_would_ignore() {
     let output = bench(folder().path(), "scaling -m model.gguf");
     let error = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.code() == Some(1) && error.contains("takes no --model"), "{error}");
+}
+
+#[test]
+fn every_target_of_a_gpu_is_measured() {
+    let folder = folder_with_plugin();
+    let results = results(folder.path(), "gpu --backend plugin.so --weights f16 --context 16 --timeline");
+    for target in results["targets"].as_array().unwrap() {
+        let is_for_one_size = target["what"].as_str().unwrap().contains("at 32k");
+        assert_eq!(target["measured"].is_number(), !is_for_one_size, "{target}");
+    }
+    assert_eq!(target(&results, "logits changed")["measured"], 0.0);
+
+    let [dense, window, experts] = &results["cases"].as_array().unwrap()[..] else { panic!("{results}") };
+    assert!([dense, window, experts].iter().all(|case| case["checks"].as_array().unwrap().len() > 1));
+    let reloads = dense["reloads"].as_array().unwrap();
+    assert!(reloads.len() == 4 && reloads.iter().all(|reload| reload["same_logits"] == true), "{dense}");
+    // Each return must have come from where its row says.
+    let bytes = |way: &str, figure: &str| dense[way][figure].as_u64().unwrap();
+    assert!(bytes("ram", "kept_in_ram_bytes") > 4 << 20 && bytes("ram", "read_bytes") < 1 << 20, "{dense}");
+    assert!(bytes("flash", "kept_in_ram_bytes") == 0 && bytes("flash", "read_bytes") > 4 << 20, "{dense}");
+
+    let file = |name| fs::read_to_string(folder.path().join("out").join(name)).unwrap();
+    assert!(file("gpu.md").contains("(Vulkan)") && file("gpu.md").contains("over all threads"));
+    assert!(file("gpu-1-flash.svg").contains("layer 0"));
+}
+
+#[test]
+fn the_methods_run_on_a_plug_in_with_some_layers() {
+    let flags = "--device vulkan --backend plugin.so -ngl 3 --methods reload,ours --mmap on --points 0 --context 64";
+    let results = results(folder_with_plugin().path(), flags);
+    assert!(results["device_name"].as_str().unwrap().ends_with("(Vulkan)"), "{results}");
+    assert_eq!(results["stock_device_name"], results["device_name"]);
+    assert_eq!(target(&results, "logits changed")["measured"], 0.0);
+}
+
+#[test]
+fn a_bad_device_is_named_before_a_model_is_generated() {
+    let folder = folder_with_plugin();
+    for (args, reason) in [
+        ("gpu --backend absent.so", "absent.so: No such file"),
+        ("--backend absent.so", "absent.so: No such file"),
+        ("gpu --device cuda --backend plugin.so", "--device asks for CUDA"),
+        ("gpu --backend plugin.so -ngl 0", "nothing on the device"),
+        ("gpu --device opencl", "plain bench measures"),
+        ("--device cpu -ngl 1", "does not go with --device cpu"),
+        ("--device-budget 1G", "the model is on the CPU"),
+    ] {
+        let output = bench(folder.path(), args);
+        let error = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.code() == Some(1) && error.contains(reason), "{args}: {error}");
+    }
+    assert!(!folder.path().join("work").exists());
 }

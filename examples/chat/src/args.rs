@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, ValueEnum, ValueHint, value_parser};
+use llama_paging_flags::{DeviceArgs, Size, long_flag};
 
 use crate::hub;
-use crate::size::Size;
 
 #[derive(Parser)]
 #[command(name = "llama-paging", version, about)]
@@ -24,19 +24,23 @@ pub enum Command {
     /// Measure how fast a model returns from eviction, beside stock llama.cpp
     #[cfg(feature = "bench")]
     Bench(Box<llama_paging_bench::Args>),
-    /// List the OpenCL devices, and why any of them cannot be used
-    Devices,
+    /// List the GPUs of llama.cpp's back ends and the OpenCL devices, and why any of those cannot be used
+    Devices {
+        /// Load one of llama.cpp's back ends first, such as libggml-cuda.so
+        #[arg(long, value_name = "PLUGIN", value_hint = ValueHint::FilePath)]
+        backend: Option<PathBuf>,
+    },
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
 
 impl Command {
-    /// Also takes llama.cpp's `-hf` and `-sys`, which would otherwise be read as several short flags.
+    /// Also takes llama.cpp's `-hf`, `-sys` and `-ngl`, which would otherwise be read as several short flags.
     pub fn from_env() -> Self {
         Self::parse_from(env::args_os().map(|arg| match arg.to_str() {
             Some("-hf") => OsString::from("--hf"),
             Some("-sys") => OsString::from("--system-prompt"),
-            _ => arg,
+            _ => long_flag(arg),
         }))
     }
 }
@@ -61,6 +65,8 @@ pub struct ChatArgs {
     pub verbose: bool,
     #[command(flatten, next_help_heading = "Model")]
     pub model: ModelArgs,
+    #[command(flatten, next_help_heading = "Device")]
+    pub device: DeviceArgs,
     #[command(flatten, next_help_heading = "Memory")]
     pub memory: MemoryArgs,
     #[command(flatten, next_help_heading = "Sampling")]
@@ -81,9 +87,6 @@ pub struct ModelArgs {
     /// Threads that compute [default: one for each core, at most 8]
     #[arg(short, long, value_name = "N", value_parser = value_parser!(u16).range(1..=512))]
     pub threads: Option<u16>,
-    /// Where the model runs
-    #[arg(long, value_enum, default_value_t = Device::Cpu)]
-    pub device: Device,
     /// A Jinja template to use instead of the model's
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
     pub chat_template_file: Option<PathBuf>,
@@ -145,12 +148,6 @@ pub struct SamplingArgs {
     #[arg(short, long, value_name = "N", default_value_t = -1)]
     #[arg(value_parser = value_parser!(i64).range(-1..=i64::from(u32::MAX)))]
     pub seed: i64,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub enum Device {
-    Cpu,
-    Opencl,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -3,17 +3,17 @@
 mod args;
 mod chat;
 mod convert;
+mod devices;
 mod dirs;
 mod hub;
 mod logs;
-mod size;
 mod text;
 mod ui;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use clap::CommandFactory;
 
 use crate::args::Command;
@@ -31,7 +31,7 @@ fn run(command: Command) -> Result<ExitCode> {
         #[cfg(feature = "bench")]
         Command::Bench(args) => return llama_paging_bench::run(*args).map(|()| ExitCode::SUCCESS),
         Command::Fetch { hf } => [hub::fetch(&hf)?.as_os_str().as_encoded_bytes(), b"\n"].concat(),
-        Command::Devices => devices()?.into_bytes(),
+        Command::Devices { backend } => devices::list(backend)?.into_bytes(),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), env!("CARGO_BIN_NAME"), &mut script);
@@ -40,10 +40,4 @@ fn run(command: Command) -> Result<ExitCode> {
     };
     io::stdout().write_all(&output).context("cannot write to stdout")?;
     Ok(ExitCode::SUCCESS)
-}
-
-fn devices() -> Result<String> {
-    let devices = llama_paging::opencl::devices()?;
-    ensure!(!devices.is_empty(), "no OpenCL device was found");
-    Ok(devices.iter().map(|device| format!("{}\n", device.to_string().trim_end())).collect())
 }

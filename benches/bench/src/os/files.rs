@@ -3,7 +3,10 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::thread;
 
 use anyhow::{Context, Result};
 use memmap2::MmapRaw;
@@ -40,6 +43,23 @@ pub(crate) fn make_warm(path: &Path) -> Result<()> {
     read.map(drop).with_context(|| format!("cannot read {}", path.display()))
 }
 
+/// Reads a file into the page cache from start to end, with enough requests in flight to keep a disk busy.
+pub(crate) fn read_ahead(path: &Path) -> Result<()> {
+    const READERS: usize = 8;
+    const REQUEST_BYTES: usize = 4 << 20;
+    let next = AtomicU64::new(0);
+    let reader = || {
+        let (file, mut buffer) = (File::open(path)?, vec![0; REQUEST_BYTES]);
+        while file.read_at(&mut buffer, next.fetch_add(REQUEST_BYTES as u64, Ordering::Relaxed))? > 0 {}
+        io::Result::Ok(())
+    };
+    let read = thread::scope(|scope| {
+        let readers = [(); READERS].map(|()| scope.spawn(reader));
+        readers.into_iter().try_for_each(|reader| reader.join().expect("a reader does not panic"))
+    });
+    read.with_context(|| format!("cannot read {}", path.display()))
+}
+
 /// How much of a file the page cache holds.
 pub(crate) fn cached_bytes(path: &Path) -> Result<u64> {
     let count = || {
@@ -68,5 +88,7 @@ mod tests {
         assert_eq!(cached_bytes(file.path()).unwrap(), 1 << 20);
         make_cold(file.path()).unwrap();
         assert_eq!(cached_bytes(file.path()).unwrap(), 0);
+        read_ahead(file.path()).unwrap();
+        assert_eq!(cached_bytes(file.path()).unwrap(), 1 << 20);
     }
 }

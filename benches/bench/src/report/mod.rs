@@ -42,6 +42,12 @@ impl Progress {
         }
     }
 
+    /// Prints a line, above the bar if there is one.
+    pub fn show(&self, line: &str) {
+        self.log(line);
+        self.0.println(line);
+    }
+
     pub fn advance(&self) {
         self.0.inc(1);
     }

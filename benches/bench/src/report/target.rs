@@ -1,5 +1,6 @@
 //! Targets, and whether a run met them.
 
+use llama_paging_harness::summary::time;
 use llama_paging_harness::table::table;
 use serde::Serialize;
 
@@ -18,6 +19,7 @@ pub(crate) enum Unit {
     Ratio,
     Share,
     Count,
+    Seconds,
 }
 
 #[derive(Debug, Serialize)]
@@ -52,6 +54,7 @@ impl Target {
         let (bound, measured) = match self.unit {
             Unit::Ratio => (format!("{bound}x"), format!("{measured:.2}x")),
             Unit::Share => (format!("{:.0}%", bound * 100.0), format!("{:.1}%", measured * 100.0)),
+            Unit::Seconds => (time(bound), time(measured)),
             Unit::Count => (bound.to_string(), measured.to_string()),
         };
         let verdict = if self.met? { "met" } else { "MISSED" };

@@ -45,7 +45,7 @@ impl<'a> Bench<'a> {
             processor: os::processor(),
             threads: workload.threads,
             repeats: plan.repeats,
-            device: plan.device,
+            device: plan.device.kind(),
             peer: plan.peer.is_some(),
             ..Results::default()
         };
@@ -114,7 +114,7 @@ impl<'a> Bench<'a> {
     pub fn has_room_for(&self, sweeps: usize) -> Result<bool> {
         let state = self.workload.state(self.plan.attention, self.progress)?;
         let each = self.workload.model_bytes()? + state.metadata()?.len();
-        Ok(self.plan.device == Device::Cpu && memory::available_bytes() > each * (sweeps as u64 + 1))
+        Ok(self.plan.device.kind() == Device::Cpu && memory::available_bytes() > each * (sweeps as u64 + 1))
     }
 
     /// Every point of some configurations of the pager, each in its own process. They take turns,
@@ -241,7 +241,7 @@ impl<'a> Bench<'a> {
             self.start(Attention::Flash, None, true)?.0,
             self.start(Attention::Flash, Some(Paging::default()), true)?.0,
         ];
-        let (prompt, reply) = if self.plan.device == Device::Cpu { (64, 4) } else { (512, 32) };
+        let (prompt, reply) = if self.plan.device.kind() == Device::Cpu { (64, 4) } else { (512, 32) };
         for (phase, tokens, batch) in
             [(Phase::Prefill, prompt, prompt), (Phase::Decode, 2 * reply, 1), (Phase::DecodeInContext, reply, 1)]
         {
@@ -269,7 +269,7 @@ impl<'a> Bench<'a> {
     /// A fresh worker with an empty context, and the time that it took to open.
     fn start(&mut self, attention: Attention, paging: Option<Paging>, mmap: bool) -> Result<(Worker, f64)> {
         let peer = self.plan.peer.as_deref().filter(|_| paging.is_none());
-        let device = if peer.is_some() { Device::Native } else { self.plan.device };
+        let device = if peer.is_some() { Device::Gpu.into() } else { self.plan.device.clone() };
         let mut worker = Worker::spawn(peer)?;
         let opened = worker.open(&Setup { mmap, ..self.workload.setup(device, attention, paging) })?;
         let name = if paging.is_some() { &mut self.results.device_name } else { &mut self.results.stock_device_name };

@@ -12,12 +12,17 @@ use self::measure::Bench;
 use self::plan::{Job, Plan};
 use crate::args::{Common, Device, Returns};
 use crate::report::{self, Progress};
+use crate::worker::Worker;
 use crate::workload::Workload;
 
 pub(crate) fn run(common: &Common, args: &Returns) -> Result<()> {
     let plan = Plan::new(args, common.repeats)?;
     let progress = Progress::new(plan.jobs.len())?;
-    let workload = Workload::new(common, if plan.device == Device::Cpu { 8192 } else { 32768 }, &progress)?;
+    if plan.device.kind().is_llama_gpu() {
+        // A missing plug-in should not have to wait for a model and its prefill.
+        Worker::probe(&plan.device)?;
+    }
+    let workload = Workload::new(common, if plan.device.kind() == Device::Cpu { 8192 } else { 32768 }, &progress)?;
 
     let mut bench = Bench::new(&plan, &workload, &progress)?;
     let rivals = plan.jobs.iter().filter_map(Job::rival).count();

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
 use super::results::label;
-use crate::args::{Attention, Codec, Device, Method, Returns, Switch};
+use crate::args::{Attention, Codec, Device, DeviceArgs, Method, Returns, Switch};
 
 /// One measurement, in worker processes of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,7 +57,7 @@ impl fmt::Display for Job {
 
 pub(super) struct Plan {
     pub jobs: Vec<Job>,
-    pub device: Device,
+    pub device: DeviceArgs,
     pub attention: Attention,
     /// The percentages below 100, in rising order. Never evicted is always measured.
     pub points: Vec<u8>,
@@ -68,16 +68,21 @@ pub(super) struct Plan {
 
 impl Plan {
     pub fn new(args: &Returns, repeats: u16) -> Result<Self> {
-        let cpu = args.device == Device::Cpu;
+        args.device.check()?;
+        let kind = args.device.kind();
+        let cpu = kind == Device::Cpu;
         let attention = args.attention.unwrap_or(if cpu { Attention::Block } else { Attention::Flash });
-        ensure!(cpu || attention != Attention::Block, "the block kernel is for the CPU, and not for --device opencl");
-        ensure!(!cpu || args.peer.is_none(), "--peer runs stock on a GPU, so it needs --device opencl");
+        ensure!(cpu || attention != Attention::Block, "the block kernel is for the CPU, and not for a GPU");
+        ensure!(
+            kind == Device::Opencl || args.peer.is_none(),
+            "--peer runs stock on a GPU, so it needs --device opencl"
+        );
 
         let (methods, codecs, flash) = if cpu {
             (Method::value_variants(), &[Codec::Exact][..], &[Switch::On, Switch::Off][..])
         } else {
             let methods = &[Method::Reload, Method::Partial, Method::Ours, Method::Speed][..];
-            (methods, Codec::value_variants(), &[Switch::On][..])
+            (methods, if kind == Device::Opencl { Codec::value_variants() } else { &[Codec::Exact] }, &[Switch::On][..])
         };
         let codecs = chosen(&args.kv_codec, codecs);
         let kernel = |flash| if flash == Switch::On { Attention::Flash } else { Attention::Plain };
@@ -104,7 +109,7 @@ impl Plan {
             }
         }
         let points = (0..100).filter(|point| args.points.contains(point)).collect();
-        let (device, question, peer) = (args.device, args.question, args.peer.clone());
+        let (device, question, peer) = (args.device.clone(), args.question, args.peer.clone());
         Ok(Self { jobs, device, attention, points, repeats, question, peer })
     }
 }
@@ -147,6 +152,7 @@ mod tests {
         assert!(plan("bench --device opencl").is_ok());
         assert!(plan("bench --device opencl --attention block").is_err());
         assert!(plan("bench --peer other").is_err());
+        assert!(plan("bench --device cuda --peer other").is_err());
         assert!(plan("bench --points 101").is_err());
     }
 }

@@ -9,7 +9,12 @@ use crate::report::target::Target;
 use crate::report::target::Unit::{Count, Ratio, Share};
 
 pub(super) fn targets(results: &Results) -> Vec<Target> {
-    let mut targets = if results.device == Device::Cpu { cpu(results) } else { gpu(results) };
+    let mut targets = match results.device {
+        Device::Cpu => cpu(results),
+        Device::Opencl => opencl(results),
+        // These back ends have their other targets in `bench gpu`.
+        _ => speed_lost(results).into(),
+    };
     let error = |row: &Row| Some((row.paged?.predicted / row.seconds() - 1.0).abs());
     let error = largest(results.rows(Method::Ours).filter_map(error));
     targets.push(Target::new("error of the planner's prediction, worst point", AtMost(0.2), Share, error));
@@ -83,14 +88,18 @@ fn cpu(results: &Results) -> Vec<Target> {
         ("bytes written by a repeated eviction", AtMost(0.0), Count, evict.map(|evict| evict.rewritten_bytes as f64)),
     ];
     targets.extend(rows.map(|(what, bound, unit, measured)| Target::new(what, bound, unit, measured)));
-    for phase in [Phase::Prefill, Phase::Decode, Phase::DecodeInContext] {
-        let what = format!("speed lost with nothing evicted: {}", phase.label());
-        targets.push(Target::new(what, AtMost(0.02), Share, speed(results, phase).map(|ratio| 1.0 - ratio)));
-    }
+    targets.extend(speed_lost(results));
     targets
 }
 
-fn gpu(results: &Results) -> Vec<Target> {
+fn speed_lost(results: &Results) -> [Target; 3] {
+    [Phase::Prefill, Phase::Decode, Phase::DecodeInContext].map(|phase| {
+        let what = format!("speed lost with nothing evicted: {}", phase.label());
+        Target::new(what, AtMost(0.02), Share, speed(results, phase).map(|ratio| 1.0 - ratio))
+    })
+}
+
+fn opencl(results: &Results) -> Vec<Target> {
     let q8 = |percent| over_partial(results, Codec::Q8, percent);
     let quarters: Option<Vec<_>> = [0, 25, 50, 75].into_iter().map(q8).collect();
     // Without a peer, stock is this crate's own device, which the targets are not about.

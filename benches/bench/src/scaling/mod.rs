@@ -60,7 +60,7 @@ pub(crate) fn run(common: &Common, args: &Scaling) -> Result<()> {
     drop(progress);
 
     let results = Results {
-        weights: args::name(common.weights).to_uppercase(),
+        weights: args::name(common.weights.unwrap_or_default()).to_uppercase(),
         processor: os::processor(),
         threads: common.threads.unwrap_or_else(cores),
         turns: common.repeats,

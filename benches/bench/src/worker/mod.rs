@@ -2,6 +2,7 @@
 
 mod hog;
 mod protocol;
+mod reload;
 mod routing;
 mod session;
 
@@ -13,6 +14,7 @@ use serde::de::DeserializeOwned;
 
 pub(crate) use self::protocol::*;
 pub(crate) use self::session::serve;
+use crate::args::DeviceArgs;
 use crate::os::memory;
 
 /// A fresh process, which is killed on drop.
@@ -26,6 +28,11 @@ impl Worker {
     /// Starts `peer`, or else this program again. It loads nothing before [`Worker::open`].
     pub fn spawn(peer: Option<&Path>) -> Result<Self> {
         Ok(Self { process: Process::spawn(peer)?, model: PathBuf::new(), store: PathBuf::new() })
+    }
+
+    /// Opens a device in a process of its own, which ends before anything is measured.
+    pub fn probe(device: &DeviceArgs) -> Result<Probed> {
+        Self::spawn(None)?.call(&Request::Probe(device.clone()))
     }
 
     pub fn open(&mut self, setup: &Setup) -> Result<Opened> {

@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::args::{Attention, Codec, Device};
+use crate::args::{Attention, Codec, DeviceArgs};
 use crate::os::clock::Timing;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Setup {
     pub model: PathBuf,
     pub store: PathBuf,
-    pub device: Device,
+    pub device: DeviceArgs,
     pub attention: Attention,
     pub mmap: bool,
     pub threads: u16,
@@ -21,6 +21,8 @@ pub(crate) struct Setup {
     pub sequences: u32,
     /// The most tokens in a batch. `None` is llama.cpp's default.
     pub max_batch: Option<u32>,
+    /// Whether layers with a sliding window keep every cell, as they do by default.
+    pub swa_full: bool,
     /// `None` is stock.
     pub paging: Option<Paging>,
 }
@@ -44,6 +46,8 @@ pub(crate) enum Request {
     Hog(Growth),
     /// Runs a mixture of experts. Only before `Open`. Answers [`Routed`].
     Route(Setup),
+    /// Opens a device. Only before `Open`. Answers [`Probed`].
+    Probe(DeviceArgs),
     /// Loads the model for the requests below. Answers [`Opened`].
     Open(Setup),
     /// Loads a state file. Answers its time.
@@ -58,20 +62,32 @@ pub(crate) enum Request {
     Decode { tokens: u32, batch: u32, keep: bool },
     /// Decodes one batch, with a seeded token for each of the first `sequences`. Answers [`Stepped`].
     Step { sequences: u32 },
+    /// Keeps only the first so many tokens.
+    Truncate(u32),
     /// Removes every sequence. Answers its [`Timing`].
     Clear(Clear),
     /// Sets a budget of so many bytes.
     Budget(u64),
+    /// Sets or lifts the budget of the device.
+    DeviceBudget(Option<u64>),
     /// Waits until the pager has nothing left to read or write. Answers [`Held`].
     Settle,
     /// Answers [`Held`].
     Stats,
     /// Evicts down to so many bytes. Answers [`Evicted`].
     Evict(u64),
+    /// Evicts from the device down to so many bytes. Answers [`Evicted`].
+    EvictDevice(u64),
+    /// Answers the bytes in use on the GPU, as its driver reports them.
+    DriverMemory,
     /// Answers the [`Span`]s of the last return.
     Timeline,
     /// Has the operating system page the worker out.
     PageOut,
+    /// Frees the model and the context, and keeps the device for `Reload`.
+    Close,
+    /// Loads stock's model and state, asks a question, and frees both. Only after `Close`. Answers [`Decoded`].
+    Reload { mode: LoadMode, state: PathBuf, question: u32 },
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -80,6 +96,24 @@ pub(crate) struct Growth {
     pub bytes_per_second: u64,
     /// Fills the memory with noise, so that zram cannot shrink it. That is slower than touching each page.
     pub incompressible: bool,
+}
+
+/// How stock reads its model and its state file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum LoadMode {
+    Mmap,
+    NoMmap,
+    DirectIo,
+    /// With mmap, while other threads read both files into the page cache.
+    ReadAhead,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Probed {
+    pub device: String,
+    /// ggml's name for the back end of a GPU.
+    pub backend: Option<String>,
 }
 
 /// The call that removes the sequences.
@@ -96,6 +130,8 @@ pub(crate) struct Opened {
     /// For the model and the context. Starting the back end and its device is not counted.
     pub seconds: f64,
     pub device: String,
+    /// What the driver of a GPU counted before the model was loaded.
+    pub driver_bytes: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -129,6 +165,10 @@ pub(crate) struct Held {
     pub least_budget: u64,
     pub compressed: u64,
     pub device: u64,
+    pub device_scratch: u64,
+    pub device_budget: Option<u64>,
+    pub least_device_budget: u64,
+    pub unpaged: u64,
     pub read: u64,
     pub written: u64,
     pub stalled: f64,

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::hash::{DefaultHasher, Hasher};
+use std::ops::ControlFlow;
 use std::path::Path;
 use std::time::Instant;
 
@@ -14,7 +15,8 @@ use llama_paging::model::LlamaModel;
 use llama_paging::model::params::LlamaModelParams;
 use llama_paging::pressure::{Monitor, MonitorConfig};
 use llama_paging::token::LlamaToken;
-use llama_paging::{KvCodec, Layer, LlamaBackendDeviceType, Pager, PagerConfig};
+use llama_paging::{EvictReport, KvCodec, Layer, Pager, PagerConfig, PagerError};
+use llama_paging_flags::Device;
 use llama_paging_harness::inference::{append, context_params, quiet_backend};
 use llama_paging_harness::process::{next_request, reply};
 use rand::rngs::SmallRng;
@@ -22,8 +24,8 @@ use rand::{Rng, SeedableRng};
 use serde_json::{Value, json};
 
 use super::protocol::*;
-use super::{hog, routing};
-use crate::args::{Attention, Codec, Device};
+use super::{hog, reload, routing};
+use crate::args::{Attention, Codec};
 use crate::os;
 use crate::os::clock::Timing;
 
@@ -37,6 +39,9 @@ pub(crate) fn serve() -> Result<()> {
         reply(match request {
             Request::Open(setup) => return open_and_serve(&backend, &setup).or_else(|error| reply(Err(error))),
             Request::Route(setup) => routing::route(&setup).map(|routed| json!(routed)),
+            Request::Probe(device) => Device::open(&device).map(|device| {
+                json!(Probed { device: describe(&device), backend: device.gpu().map(|gpu| gpu.backend.clone()) })
+            }),
             Request::Hog(growth) => hog::grow(growth).map(|(memory, rate)| {
                 hoard.push(memory);
                 json!(rate)
@@ -48,13 +53,26 @@ pub(crate) fn serve() -> Result<()> {
 }
 
 fn open_and_serve(backend: &LlamaBackend, setup: &Setup) -> Result<()> {
-    let (model_params, device) = place(setup.device, LlamaModelParams::default().with_use_mmap(setup.mmap))?;
+    let device = Device::open(&setup.device)?;
+    if serve_model(backend, setup, &device)?.is_break() {
+        return Ok(());
+    }
+    reply(Ok(Value::Null))?;
+    reload::serve(setup, &device)
+}
+
+/// Breaks at the end of the input, and continues after `Close`.
+fn serve_model(backend: &LlamaBackend, setup: &Setup, device: &Device) -> Result<ControlFlow<()>> {
+    let driver_bytes = device.used_bytes();
+    let model_params = device.model_params(LlamaModelParams::default().with_use_mmap(setup.mmap))?;
     let flash = match setup.attention {
         Attention::Block | Attention::Flash => LLAMA_FLASH_ATTN_TYPE_ENABLED,
         Attention::Plain => LLAMA_FLASH_ATTN_TYPE_DISABLED,
     };
-    let context_params =
-        context_params(setup.cells, setup.threads).with_n_seq_max(setup.sequences).with_flash_attention_policy(flash);
+    let context_params = context_params(setup.cells, setup.threads)
+        .with_n_seq_max(setup.sequences)
+        .with_flash_attention_policy(flash)
+        .with_swa_full(setup.swa_full);
     let context_params = match setup.max_batch {
         Some(tokens) => context_params.with_n_batch(tokens).with_n_ubatch(tokens),
         None => context_params,
@@ -72,33 +90,32 @@ fn open_and_serve(backend: &LlamaBackend, setup: &Setup) -> Result<()> {
         .new_context(backend, context_params)
         .map_err(|error| cause(pager.as_ref(), error))
         .with_context(|| format!("cannot make a context of {} tokens", setup.cells))?;
-    reply(Ok(json!(Opened { seconds: start.elapsed().as_secs_f64(), device })))?;
+    reply(Ok(json!(Opened { seconds: start.elapsed().as_secs_f64(), device: describe(device), driver_bytes })))?;
 
-    let mut session = Session { setup, model: &model, context, pager, history: Vec::new() };
+    let mut session = Session { setup, device, model: &model, context, pager, history: Vec::new() };
     while let Some(request) = next_request()? {
+        if matches!(request, Request::Close) {
+            return Ok(ControlFlow::Continue(()));
+        }
         reply(session.answer(request))?;
     }
-    Ok(())
+    Ok(ControlFlow::Break(()))
 }
 
-fn place(device: Device, params: LlamaModelParams) -> Result<(LlamaModelParams, String)> {
-    Ok(match device {
-        Device::Cpu => (params.with_n_gpu_layers(0), "the CPU".to_owned()),
-        Device::Opencl => {
-            let device = llama_paging::opencl::enable()?;
-            (device.model_params(params), format!("{} (OpenCL)", device.name()))
-        }
-        Device::Native => {
-            let mut devices = llama_paging::list_llama_ggml_backend_devices().into_iter();
-            let gpu = devices
-                .find(|device| {
-                    matches!(device.device_type, LlamaBackendDeviceType::Gpu | LlamaBackendDeviceType::IntegratedGpu)
-                })
-                .context("the peer's llama.cpp has no GPU")?;
-            let params = params.with_devices(&[gpu.index])?.with_n_gpu_layers(u16::MAX.into());
-            (params, format!("{} ({})", gpu.description, gpu.backend))
-        }
-    })
+fn describe(device: &Device) -> String {
+    if device.opencl().is_some() { format!("{} (OpenCL)", device.name()) } else { device.name() }
+}
+
+/// The tokens that follow the first `position`, which are the same in every worker.
+pub(super) fn seeded_tokens(position: usize, count: u32, vocabulary: i32) -> Vec<LlamaToken> {
+    let mut rng = SmallRng::seed_from_u64(position as u64);
+    (0..count).map(|_| LlamaToken(rng.random_range(0..vocabulary))).collect()
+}
+
+pub(super) fn hash<'a>(logits: impl IntoIterator<Item = &'a f32>) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    logits.into_iter().for_each(|logit| hasher.write_u32(logit.to_bits()));
+    hasher.finish()
 }
 
 pub(super) fn pager_config(setup: &Setup, paging: Paging) -> PagerConfig {
@@ -112,6 +129,8 @@ pub(super) fn pager_config(setup: &Setup, paging: Paging) -> PagerConfig {
         .with_block_attention(setup.attention == Attention::Block)
         .with_overlap(!paging.no_overlap)
         .with_compressed_tier(!paging.no_compressed_tier);
+    // A model that cannot be read is reported when it is loaded.
+    let config = setup.device.pager_config(config, setup.model.metadata().map_or(0, |model| model.len()));
     let config = if paging.durable { config.with_conversations(&setup.store) } else { config };
     match paging.budget {
         Some(budget) => config.with_budget(budget),
@@ -126,6 +145,7 @@ fn cause(pager: Option<&Pager>, error: impl Into<anyhow::Error>) -> anyhow::Erro
 
 struct Session<'a> {
     setup: &'a Setup,
+    device: &'a Device,
     model: &'a LlamaModel,
     context: LlamaContext<'a>,
     pager: Option<Pager>,
@@ -135,15 +155,16 @@ struct Session<'a> {
 impl Session<'_> {
     fn answer(&mut self, request: Request) -> Result<Value> {
         Ok(match request {
-            Request::Open(_) | Request::Route(_) | Request::Hog(_) => bail!("a model is open already"),
             Request::Load(path) => json!(self.load(&path)?),
             Request::Save(path) => json!(self.save(&path)?),
             Request::Commit => json!(self.commit()?),
             Request::Resume => json!(self.resume()?),
             Request::Decode { tokens, batch, keep } => json!(self.decode(tokens, batch, keep)?),
             Request::Step { sequences } => json!(self.step(sequences)?),
+            Request::Truncate(tokens) => json!(self.truncate(tokens)?),
             Request::Clear(clear) => json!(self.clear(clear)?),
             Request::Budget(bytes) => json!(self.pager()?.set_budget(Some(bytes)).map(drop)?),
+            Request::DeviceBudget(bytes) => json!(self.pager()?.set_device_budget(bytes).map(drop)?),
             Request::Settle => {
                 if let Some(pager) = &self.pager {
                     pager.wait_until_restored()?;
@@ -152,9 +173,12 @@ impl Session<'_> {
                 json!(self.held())
             }
             Request::Stats => json!(self.held()),
-            Request::Evict(bytes) => json!(self.evict(bytes)?),
+            Request::Evict(bytes) => json!(self.evict(|pager| pager.evict_to(bytes))?),
+            Request::EvictDevice(bytes) => json!(self.evict(|pager| pager.evict_device_to(bytes))?),
+            Request::DriverMemory => json!(self.device.used_bytes().context("this worker has no GPU")?),
             Request::Timeline => json!(self.timeline()?),
             Request::PageOut => json!(os::memory::page_out(&self.setup.model)?),
+            request => bail!("a model is open, which rules out {request:?}"),
         })
     }
 
@@ -195,9 +219,7 @@ impl Session<'_> {
 
     fn decode(&mut self, count: u32, batch_size: u32, keep: bool) -> Result<Decoded> {
         let before = self.history.len();
-        let mut rng = SmallRng::seed_from_u64(before as u64);
-        let vocabulary = self.model.n_vocab();
-        let tokens: Vec<_> = (0..count).map(|_| LlamaToken(rng.random_range(0..vocabulary))).collect();
+        let tokens = seeded_tokens(before, count, self.model.n_vocab());
 
         let start = Instant::now();
         append(&mut self.context, &tokens, batch_size as usize).map_err(|error| cause(self.pager.as_ref(), error))?;
@@ -207,7 +229,7 @@ impl Session<'_> {
         if keep {
             self.history.extend(tokens);
         } else {
-            self.context.kv_cache_seq_rm(0, Some(before.try_into()?), None).context("cannot take the question back")?;
+            self.truncate(before.try_into()?)?;
         }
         Ok(Decoded { seconds, logits })
     }
@@ -225,10 +247,12 @@ impl Session<'_> {
 
     /// Hashes the logits at these places in the last batch.
     fn hash_logits(&self, places: impl IntoIterator<Item = i32>) -> u64 {
-        let mut hasher = DefaultHasher::new();
-        let logits = places.into_iter().flat_map(|place| self.context.get_logits_ith(place));
-        logits.for_each(|logit| hasher.write_u32(logit.to_bits()));
-        hasher.finish()
+        hash(places.into_iter().flat_map(|place| self.context.get_logits_ith(place)))
+    }
+
+    fn truncate(&mut self, tokens: u32) -> Result<()> {
+        self.history.truncate(tokens as usize);
+        self.context.kv_cache_seq_rm(0, Some(tokens), None).context("cannot take tokens back")
     }
 
     fn clear(&mut self, clear: Clear) -> Result<Timing> {
@@ -246,11 +270,14 @@ impl Session<'_> {
         })
     }
 
-    fn evict(&self, bytes: u64) -> Result<Evicted> {
+    fn evict(&self, evict: impl FnOnce(&Pager) -> Result<EvictReport, PagerError>) -> Result<Evicted> {
         let start = Instant::now();
-        let report = self.pager()?.evict_to(bytes)?;
+        let report = evict(self.pager()?)?;
         let seconds = start.elapsed().as_secs_f64();
-        if let Some(shortfall) = report.shortfall {
+        // A GPU back end's pinned compute buffer on the host is never paged.
+        let is_expected =
+            |error: &PagerError| self.device.gpu().is_some() && matches!(error, PagerError::NotPageable { .. });
+        if let Some(shortfall) = report.shortfall.filter(|error| !is_expected(error)) {
             return Err(anyhow!(shortfall).context("the eviction fell short"));
         }
         Ok(Evicted { seconds, predicted_return: report.predicted_return.as_secs_f64() })
@@ -266,6 +293,10 @@ impl Session<'_> {
             least_budget: pager.least_budget(),
             compressed: stats.compressed_bytes,
             device: stats.device_bytes,
+            device_scratch: stats.device_scratch_bytes,
+            device_budget: pager.device_budget(),
+            least_device_budget: pager.least_device_budget(),
+            unpaged: stats.unpaged_bytes,
             read: stats.bytes_read,
             written: stats.bytes_written,
             stalled: stats.stalled.as_secs_f64(),

@@ -1,12 +1,12 @@
 //! What a line of input asks for.
 
 use anyhow::{Result, anyhow, bail};
-
-use crate::size::Size;
+use llama_paging_flags::Size;
 
 /// Each command's name, argument and purpose, for `/help` and completion.
-pub const COMMANDS: [(&str, &str, &str); 7] = [
-    ("/evict", "[SIZE]", "give memory back, keeping SIZE (512M, 1.5GiB, 40%) or nothing"),
+pub const COMMANDS: [(&str, &str, &str); 8] = [
+    ("/evict", "[device] [SIZE]", "give memory back, keeping SIZE (512M, 1.5GiB, 40%) or nothing"),
+    ("/budget", "[device] [SIZE|off]", "show, set or lift the most memory to use"),
     ("/stats", "", "show where the memory is"),
     ("/memory", "", "draw layers against KV blocks, by tier"),
     ("/regen", "", "write the last reply again"),
@@ -16,15 +16,25 @@ pub const COMMANDS: [(&str, &str, &str); 7] = [
 ];
 
 const KEYS: &str = "\
+With `device`, those two apply to the GPU alone, and RAM keeps what leaves a card.
 Ctrl-C stops a reply. Up, Down and Ctrl-R go through earlier lines.
 For several lines, paste them, press Alt-Enter, or put them between \"\"\" and \"\"\".
 To send a message that looks like a command, start it with a space.";
+
+/// The memory that a command applies to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    All,
+    Device,
+}
 
 #[derive(Debug, PartialEq)]
 pub enum Request<'a> {
     Nothing,
     Say(&'a str),
-    Evict(Size),
+    Evict(Scope, Size),
+    ShowBudget(Scope),
+    SetBudget(Scope, Option<Size>),
     Stats,
     Memory,
     Regen,
@@ -43,9 +53,21 @@ impl<'a> Request<'a> {
             let text = if line.contains('\n') { line.trim_start_matches('\n') } else { line.trim_start() };
             return Ok(if text.is_empty() { Self::Nothing } else { Self::Say(text) });
         };
+        let size = |text: &str| text.parse::<Size>().map_err(|error| anyhow!("{line}: {error}"));
         let request = match &*name.to_lowercase() {
-            "evict" if argument.is_empty() => Self::Evict(Size::Bytes(0)),
-            "evict" => return argument.parse().map(Self::Evict).map_err(|error| anyhow!("{line}: {error}")),
+            "evict" => {
+                return Ok(match scoped(argument) {
+                    (scope, "") => Self::Evict(scope, Size::Bytes(0)),
+                    (scope, keep) => Self::Evict(scope, size(keep)?),
+                });
+            }
+            "budget" => {
+                return Ok(match scoped(argument) {
+                    (scope, "") => Self::ShowBudget(scope),
+                    (scope, off) if off.eq_ignore_ascii_case("off") => Self::SetBudget(scope, None),
+                    (scope, budget) => Self::SetBudget(scope, Some(size(budget)?)),
+                });
+            }
             "stats" => Self::Stats,
             "memory" => Self::Memory,
             "regen" => Self::Regen,
@@ -61,8 +83,15 @@ impl<'a> Request<'a> {
     }
 }
 
+/// Splits off the word `device`, if the argument starts with it.
+fn scoped(argument: &str) -> (Scope, &str) {
+    let argument = argument.trim();
+    let (word, rest) = argument.split_once(char::is_whitespace).unwrap_or((argument, ""));
+    if word.eq_ignore_ascii_case("device") { (Scope::Device, rest.trim_start()) } else { (Scope::All, argument) }
+}
+
 pub fn help() -> String {
-    let lines = COMMANDS.map(|(name, argument, purpose)| format!("{:15}{purpose}\n", format!("{name} {argument}")));
+    let lines = COMMANDS.map(|(name, argument, purpose)| format!("{:29}{purpose}\n", format!("{name} {argument}")));
     format!("{}\n{KEYS}", lines.concat())
 }
 
@@ -74,8 +103,13 @@ mod tests {
     fn commands_are_told_from_messages() {
         let requests = [
             (" \t", Request::Nothing),
-            ("/evict", Request::Evict(Size::Bytes(0))),
-            ("/Evict  2 gb ", Request::Evict(Size::Bytes(2_000_000_000))),
+            ("/evict", Request::Evict(Scope::All, Size::Bytes(0))),
+            ("/Evict  2 gb ", Request::Evict(Scope::All, Size::Bytes(2_000_000_000))),
+            ("/evict device", Request::Evict(Scope::Device, Size::Bytes(0))),
+            ("/evict  Device  40 %", Request::Evict(Scope::Device, Size::Percent(40.0))),
+            ("/budget", Request::ShowBudget(Scope::All)),
+            ("/budget device 1K", Request::SetBudget(Scope::Device, Some(Size::Bytes(1024)))),
+            ("/budget device OFF", Request::SetBudget(Scope::Device, None)),
             ("/usr/bin is what?", Request::Say("/usr/bin is what?")),
             (" /clear", Request::Say("/clear")),
             ("/clear\nthe table", Request::Say("/clear\nthe table")),
@@ -84,7 +118,11 @@ mod tests {
         for (line, request) in requests {
             assert_eq!(Request::parse(line).unwrap(), request);
         }
-        assert!(["/evcit", "/evict lots", "/clear all"].iter().all(|line| Request::parse(line).is_err()));
+        assert!(
+            ["/evcit", "/evict lots", "/evict device off", "/budget gpu 1G", "/clear all"]
+                .iter()
+                .all(|line| Request::parse(line).is_err())
+        );
     }
 
     #[test]

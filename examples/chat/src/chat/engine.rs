@@ -14,9 +14,10 @@ use llama_paging::context::params::LlamaContextParams;
 use llama_paging::llama_backend::LlamaBackend;
 use llama_paging::model::LlamaModel;
 use llama_paging::model::params::LlamaModelParams;
-use llama_paging::{KvCodec, Pager, PagerConfig, PagerError, opencl};
+use llama_paging::{KvCodec, Pager, PagerConfig, PagerError};
+use llama_paging_flags::{Device, DeviceArgs};
 
-use crate::args::{Codec, Device, MemoryArgs, ModelArgs};
+use crate::args::{Codec, MemoryArgs, ModelArgs};
 use crate::{dirs, hub, logs, ui};
 
 const DEFAULT_CONTEXT: u32 = 32768;
@@ -26,40 +27,46 @@ const DEFAULT_THREADS: usize = 8;
 pub struct Engine {
     pub model: LlamaModel,
     pub pager: Pager,
-    device: Option<opencl::Device>,
+    pub device: Device,
     backend: LlamaBackend,
     /// The model's GGUF, or every part of it.
     pub files: Vec<PathBuf>,
+    /// The size of those files, of which a budget in percent is a share.
+    pub file_bytes: u64,
     /// The model and the device, for people.
     pub description: String,
 }
 
 impl Engine {
-    pub fn load(args: &ModelArgs, memory: &MemoryArgs) -> Result<Self> {
+    pub fn load(args: &ModelArgs, placement: &DeviceArgs, memory: &MemoryArgs) -> Result<Self> {
         let backend = LlamaBackend::init()?;
-        let device = (args.device == Device::Opencl).then(opencl::enable).transpose().context("cannot use OpenCL")?;
-        let on_cpu = LlamaModelParams::default().with_n_gpu_layers(0);
-        let params = device.map_or(on_cpu, |device| device.model_params(LlamaModelParams::default()));
+        let device = Device::open(placement)?;
+        let params = device.model_params(LlamaModelParams::default())?;
         let path = args.path.clone().map_or_else(|| hub::fetch(&args.hf), Ok)?;
         let unloadable = || format!("cannot load {}", path.display());
         check_file(&path).with_context(unloadable)?;
         let files: Vec<_> = hub::parts_of(&path.to_string_lossy()).into_iter().map(PathBuf::from).collect();
-        let size = files.iter().filter_map(|file| Some(fs::metadata(file).ok()?.len())).sum();
+        let file_bytes = files.iter().filter_map(|file| Some(fs::metadata(file).ok()?.len())).sum();
 
-        let pager = Pager::new(pager_config(memory, size)?).map_err(|error| match error {
+        let config = placement.pager_config(pager_config(memory, file_bytes)?, file_bytes);
+        let pager = Pager::new(config).map_err(|error| match error {
             PagerError::InUse { path } => anyhow!("{} is in use by another chat", path.display()),
             error => error.into(),
         })?;
         let model = LlamaModel::load_from_file(&backend, &path, &params);
-        let model = model.map_err(|error| explain(&pager, device, error)).with_context(unloadable)?;
+        let model = model.map_err(|error| explain(&pager, &device, error)).with_context(unloadable)?;
         let is_encoder = setting(&model, "attention.causal").is_some_and(|causal| causal == "false")
             || architecture(&model).starts_with("t5");
         ensure!(!is_encoder, "{} is a {} model, which cannot chat", path.display(), architecture(&model));
 
         let name = path.file_name().unwrap_or_default().display();
-        let place = device.as_ref().map_or("the CPU", opencl::Device::name);
-        let description = format!("{name} ({}) on {place}", HumanBytes(model.size()));
-        Ok(Self { model, pager, device, backend, files, description })
+        let mut description = format!("{name} ({}) on {}", HumanBytes(model.size()), device.name());
+        // llama.cpp counts the output as a layer.
+        let layers = model.n_layer() + 1;
+        if !device.is_cpu() && device.layers() < layers {
+            description += &format!(" with {} of {layers} layers", device.layers());
+        }
+        Ok(Self { model, pager, device, backend, files, file_bytes, description })
     }
 
     pub fn new_context(&self, args: &ModelArgs) -> Result<LlamaContext<'_>> {
@@ -75,7 +82,7 @@ impl Engine {
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let threads = args.threads.map_or(cores.min(DEFAULT_THREADS) as i32, i32::from);
         // A batch cannot be interrupted, and on the CPU a larger one is hardly faster.
-        let batch = if args.device == Device::Cpu { 256 } else { 512 };
+        let batch = if self.device.is_cpu() { 256 } else { 512 };
         let params = LlamaContextParams::default()
             .with_n_ctx(NonZeroU32::new(size))
             .with_n_batch(batch)
@@ -102,13 +109,13 @@ impl Engine {
 
     /// Why a call into llama.cpp failed. Its own `error` says little more than that it did.
     pub fn explain(&self, error: impl Into<anyhow::Error>) -> anyhow::Error {
-        explain(&self.pager, self.device, error)
+        explain(&self.pager, &self.device, error)
     }
 }
 
-fn explain(pager: &Pager, device: Option<opencl::Device>, error: impl Into<anyhow::Error>) -> anyhow::Error {
+fn explain(pager: &Pager, device: &Device, error: impl Into<anyhow::Error>) -> anyhow::Error {
     const DAMAGE: [&str; 3] = ["not within the file bounds", "failed to read", "exceeds remaining"];
-    let of_device = device.and_then(|device| device.take_error()).map(anyhow::Error::from);
+    let of_device = device.opencl().and_then(|device| device.take_error()).map(anyhow::Error::from);
     match (pager.take_error().map(anyhow::Error::from).or(of_device), logs::take_error()) {
         (Some(cause), _) => cause,
         (None, Some(logged)) if DAMAGE.iter().any(|sign| logged.contains(sign)) => {

@@ -1,13 +1,16 @@
 //! `/memory`: one row for each layer, with its weights and its KV blocks by tier.
 
 use console::{Term, style};
-use llama_paging::{Layer, LayerMap, Tier};
+use llama_paging::{Layer, Tier};
+
+use super::engine::Engine;
 
 const WEIGHT_COLUMNS: u64 = 10;
 /// What the label, the weights and the gaps between them take of a row.
 const FIXED_COLUMNS: usize = 21;
 
-pub fn draw(layers: &[LayerMap]) -> String {
+pub fn draw(engine: &Engine) -> String {
+    let layers = engine.pager.memory_map();
     let width = Term::stderr().size_checked().map_or(80, |(_, columns)| usize::from(columns));
     let blocks = layers.iter().map(|layer| layer.blocks.len()).max().unwrap_or(0);
     let per_column = blocks.div_ceil(width.saturating_sub(FIXED_COLUMNS).max(1)).max(1);
@@ -27,7 +30,8 @@ pub fn draw(layers: &[LayerMap]) -> String {
         rows.push(format!("{label:>6}  {weights}  {kv}").trim_end().to_owned());
     }
     let [resident, compressed, flash] = [Tier::Resident, Tier::Compressed, Tier::Flash].map(glyph);
-    rows.push(format!("{resident} resident   {compressed} compressed in RAM   {flash} on flash"));
+    let held = if engine.device.gpu().is_some() { "kept" } else { "compressed" };
+    rows.push(format!("{resident} resident   {compressed} {held} in RAM   {flash} on flash"));
     rows.join("\n")
 }
 

@@ -4,6 +4,7 @@ mod command;
 mod engine;
 mod input;
 mod interrupt;
+mod limits;
 mod memory_map;
 mod printer;
 mod prompt;
@@ -34,7 +35,6 @@ use self::sequence::Sequence;
 use self::session::{End, Outcome, OutputClosed, Session};
 use self::transcript::Transcript;
 use crate::args::{ChatArgs, MemoryArgs};
-use crate::size::Size;
 use crate::{logs, text, ui};
 
 /// What a shell reports for a program that Ctrl-C ended.
@@ -52,7 +52,7 @@ pub fn run(args: &ChatArgs) -> Result<ExitCode> {
         turns: Vec::new(),
     };
 
-    let engine = Engine::load(&args.model, &args.memory)?;
+    let engine = Engine::load(&args.model, &args.device, &args.memory)?;
     let _monitor = monitor(&engine.pager, &args.memory)?;
     let prompter = Prompter::new(&engine.model, &template.unwrap_or_else(|| own_template(&engine.model)))?;
     let sequence = Sequence::new(&engine, engine.new_context(&args.model)?);
@@ -67,13 +67,13 @@ pub fn run(args: &ChatArgs) -> Result<ExitCode> {
         engine.wait_for_weights()?;
     }
     let interrupt = Interrupt::install(!input.is_terminal())?;
-    let mut chat = Chat { pager: &engine.pager, store, session, input, interrupt, stops: 0 };
+    let mut chat = Chat { engine: &engine, store, session, input, interrupt, stops: 0 };
     chat.start(&opening)?;
     chat.converse()
 }
 
 struct Chat<'a> {
-    pager: &'a Pager,
+    engine: &'a Engine,
     store: Option<Conversations<'a>>,
     session: Session<'a>,
     input: Input,
@@ -140,9 +140,11 @@ impl Chat<'_> {
                 self.save()?;
                 ui::note("the conversation is cleared");
             }
-            Request::Evict(size) => self.evict(size)?,
-            Request::Stats => ui::show(report::stats(self.pager, &self.session.sequence)),
-            Request::Memory => ui::show(memory_map::draw(&self.pager.memory_map())),
+            Request::Evict(scope, keep) => limits::evict(self.engine, scope, keep)?,
+            Request::ShowBudget(scope) => limits::show_budget(self.engine, scope)?,
+            Request::SetBudget(scope, budget) => limits::set_budget(self.engine, scope, budget)?,
+            Request::Stats => ui::show(report::stats(self.engine, &self.session.sequence)),
+            Request::Memory => ui::show(memory_map::draw(self.engine)),
             Request::Help => ui::show(command::help()),
             Request::Exit => return Ok(ControlFlow::Break(())),
         }
@@ -158,22 +160,12 @@ impl Chat<'_> {
         // In this order, a script that has seen the end of a reply knows that the turn is on flash.
         let saved = self.save();
         session::end_line()?;
-        ui::note(report::turn(outcome, &self.session.sequence, self.pager));
+        ui::note(report::turn(outcome, &self.session.sequence, self.engine));
         saved
     }
 
     fn save(&mut self) -> Result<()> {
         self.store.map_or(Ok(()), |store| saved::save(store, &mut self.session))
-    }
-
-    fn evict(&self, keep: Size) -> Result<()> {
-        let process = report::process_bytes();
-        let report = self.pager.evict_to(keep.of(self.pager.stats().working_set_bytes))?;
-        ui::note(report::eviction(&report, process));
-        if let Some(cause) = report.shortfall {
-            ui::note(format_args!("some memory stays: {cause}"));
-        }
-        Ok(())
     }
 }
 

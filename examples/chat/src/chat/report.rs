@@ -1,22 +1,39 @@
 //! Figures about turns and memory, in words.
 
-use std::fmt::Write;
 use std::fs;
 use std::time::Duration;
 
 use indicatif::HumanBytes;
-use llama_paging::{EvictReport, Pager};
+use llama_paging::{EvictReport, Stats};
 
+use super::engine::Engine;
 use super::sequence::Sequence;
 use super::session::{End, Outcome};
 
+/// Memory in use as the kernel and the GPU's driver count it, where they say.
+#[derive(Clone, Copy)]
+pub struct Outside {
+    process: Option<u64>,
+    device: Option<u64>,
+}
+
+impl Outside {
+    pub fn now(engine: &Engine) -> Self {
+        Self { process: process_bytes(), device: engine.device.used_bytes() }
+    }
+}
+
 /// The line after a reply.
-pub fn turn(outcome: &Outcome, sequence: &Sequence, pager: &Pager) -> String {
+pub fn turn(outcome: &Outcome, sequence: &Sequence, engine: &Engine) -> String {
+    let stats = engine.pager.stats();
     let mut parts = vec![format!("first token {}", seconds(outcome.first_token))];
     parts.extend(outcome.tokens_per_second.map(|speed| format!("{speed:.1} tokens/s")));
     parts.push(format!("read {}", outcome.read));
     parts.push(format!("context {}/{}", sequence.len(), sequence.capacity()));
-    parts.push(format!("memory {}", HumanBytes(pager.stats().resident_bytes)));
+    parts.push(format!("memory {}", HumanBytes(stats.resident_bytes)));
+    if !engine.device.is_cpu() {
+        parts.push(format!("device {}", HumanBytes(device_bytes(&stats))));
+    }
     match outcome.dropped {
         0 => {}
         1 => parts.push("dropped the oldest turn".to_owned()),
@@ -32,30 +49,36 @@ pub fn turn(outcome: &Outcome, sequence: &Sequence, pager: &Pager) -> String {
     format!("[{}]", parts.join(", "))
 }
 
-/// `process_before` is [`process_bytes`] from before the eviction.
-pub fn eviction(report: &EvictReport, process_before: Option<u64>) -> String {
-    let change = |before, after| format!("{} -> {}", HumanBytes(before), HumanBytes(after));
-    let mut line = format!("memory {}", change(report.resident_before, report.resident_after));
-    if let Some((before, after)) = process_before.zip(process_bytes()) {
-        let _ = write!(line, " (whole process {})", change(before, after));
+pub fn eviction(report: &EvictReport, before: Outside, engine: &Engine) -> String {
+    let after = Outside::now(engine);
+    let change = |(before, after)| format!("{} -> {}", HumanBytes(before), HumanBytes(after));
+    let whole = |name, bytes: Option<_>| bytes.map(|bytes| format!(" (whole {name} {})", change(bytes)));
+    let mut line = format!("memory {}", change((report.resident_before, report.resident_after)));
+    line.extend(whole("process", before.process.zip(after.process)));
+    if !engine.device.is_cpu() {
+        line += &format!(", device {}", change((report.device_before, report.device_after)));
+        line.extend(whole("device", before.device.zip(after.device)));
     }
     format!("{line}, wrote {} in {}", HumanBytes(report.written_bytes), seconds(report.elapsed))
 }
 
-pub fn stats(pager: &Pager, sequence: &Sequence) -> String {
-    let stats = pager.stats();
+pub fn stats(engine: &Engine, sequence: &Sequence) -> String {
+    let pager = &engine.pager;
+    let (stats, outside) = (pager.stats(), Outside::now(engine));
     let sizes = [
         ("resident", Some(stats.resident_bytes)),
         ("  weights", Some(stats.weight_bytes)),
         ("  KV cache", Some(stats.kv_bytes)),
-        ("  compressed KV", Some(stats.compressed_bytes)),
+        (if engine.device.gpu().is_some() { "  kept in RAM" } else { "  compressed KV" }, Some(stats.compressed_bytes)),
         ("  scratch", Some(stats.scratch_bytes)),
         ("  page cache", Some(stats.page_cache_bytes)),
-        ("on the device", Some(stats.device_bytes).filter(|&bytes| bytes > 0)),
+        ("on the device", (!engine.device.is_cpu()).then(|| device_bytes(&stats))),
         ("only on flash", Some(stats.flash_bytes)),
         ("working set", Some(stats.working_set_bytes)),
         ("budget", pager.budget()),
-        ("whole process", process_bytes()),
+        ("device budget", pager.device_budget()),
+        ("whole process", outside.process),
+        ("whole device", outside.device),
         ("KV store", Some(stats.store_bytes)),
         ("read", Some(stats.bytes_read)),
         ("written", Some(stats.bytes_written)),
@@ -69,8 +92,13 @@ pub fn stats(pager: &Pager, sequence: &Sequence) -> String {
     rows.join("\n")
 }
 
+/// The part of the resident bytes that a device's budget bounds.
+pub fn device_bytes(stats: &Stats) -> u64 {
+    stats.device_bytes + stats.device_scratch_bytes
+}
+
 /// The resident set, as the kernel counts it.
-pub fn process_bytes() -> Option<u64> {
+fn process_bytes() -> Option<u64> {
     let status = fs::read_to_string("/proc/self/status").ok()?;
     let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?.split_whitespace().next()?;
     Some(kibibytes.parse::<u64>().ok()? << 10)

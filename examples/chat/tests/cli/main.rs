@@ -4,6 +4,7 @@ mod chat;
 mod conversation;
 mod errors;
 mod fetch;
+mod gpu;
 mod mock_hub;
 mod terminal;
 mod user;

@@ -2,9 +2,14 @@
 
 use std::str::FromStr;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+use serde::{Deserialize, Serialize};
+
+/// A size such as `512M` or `40%`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Size {
+    /// An absolute size.
     Bytes(u64),
+    /// A share, from 0 to 100, of a whole that the flag or the command defines.
     Percent(f64),
 }
 
