@@ -97,6 +97,7 @@ pub(super) unsafe fn allocate(
         return Ok(std::ptr::null_mut());
     };
 
+    let capabilities = provider.capabilities();
     let (mut layout, mut spans, mut offset, mut first_unit) = (Vec::new(), Vec::new(), 0, 0);
     for (tensor, kv) in tensors.iter().zip(described) {
         let (strips, cell_bytes) = if kv.transposed { (tensor.dimension(0), tensor.nb[0]) } else { (1, tensor.nb[1]) };
@@ -110,7 +111,7 @@ pub(super) unsafe fn allocate(
             cell_bytes,
             element: tensor.type_,
         };
-        let span = placed.span(tensor.bytes_in(buffer_type), provider.capabilities().cuts != Cuts::Anywhere);
+        let span = placed.span(tensor.bytes_in(buffer_type), capabilities.is_llama_gpu());
         offset = span.range.end.next_multiple_of(FRAME);
         spans.push(span);
         first_unit += placed.streams * placed.blocks_per_stream();
@@ -134,7 +135,7 @@ pub(super) unsafe fn allocate(
         }));
     }
     // Attention needs a layer's keys and values at once.
-    let never_cut = provider.capabilities().cuts == Cuts::Nowhere;
+    let never_cut = capabilities.cuts == Cuts::Nowhere;
     let layers = parts.chunk_by(|a, b| never_cut || a.layer == b.layer);
     let steps: Vec<_> =
         layers.scan(0, |start, layer| Some(std::mem::replace(start, *start + layer.len())..*start)).collect();

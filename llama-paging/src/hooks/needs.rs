@@ -15,8 +15,8 @@ use super::runtime::Registry;
 use super::tensor::Tensor;
 use crate::error::Result;
 use crate::layout::{Kind, Layer, RegionId, Units, merged};
-use crate::memory::Cuts;
 use crate::residency::Need;
+use crate::restore::PagedRegion;
 
 /// How much a walk finds out about a GPU's weights.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd)]
@@ -129,13 +129,13 @@ struct NeedFinder<'a> {
     registry: &'a Registry,
     /// The scheduler's copies of tensors for other back ends, and their originals.
     copies: Vec<(Tensor, Tensor)>,
-    /// The GPU's buffer that the split in hand has used, the layer that it touched last, and the steps that changed layer.
-    gpu: Option<(&'a Arc<PagedBuffer>, Layer, Vec<usize>)>,
+    /// The GPU's region that the split in hand has used, the layer that it touched last, and the steps that changed layer.
+    gpu: Option<(Arc<PagedRegion>, Layer, Vec<usize>)>,
     graph: GraphNeeds,
 }
 
 fn is_on_gpu(buffer: &PagedBuffer) -> bool {
-    buffer.region.capabilities.cuts != Cuts::Anywhere
+    buffer.region.capabilities.is_llama_gpu()
 }
 
 impl GraphNeeds {
@@ -157,10 +157,10 @@ impl GraphNeeds {
                     finder.node(step - usize::from(after_norm && node.op == ggml::GGML_OP_MUL), node)?;
                     (step, after_norm) = (step + 1, node.op == ggml::GGML_OP_RMS_NORM);
                 }
-                finder.graph.gpu_splits.extend(finder.gpu.take().map(|(buffer, _, layer_changes)| GpuSplit {
+                finder.graph.gpu_splits.extend(finder.gpu.take().map(|(region, _, layer_changes)| GpuSplit {
                     steps: step - nodes.len()..step,
                     nodes: nodes.to_vec(),
-                    region: buffer.region.clone(),
+                    region,
                     layer_changes,
                 }));
             }
@@ -256,9 +256,9 @@ impl<'a> NeedFinder<'a> {
         Ok(())
     }
 
-    fn note_gpu_use(&mut self, step: usize, buffer: &'a Arc<PagedBuffer>, unit: Option<usize>) {
+    fn note_gpu_use(&mut self, step: usize, buffer: &PagedBuffer, unit: Option<usize>) {
         let Some(layer) = unit.map(|unit| buffer.region.parts[unit].layer) else { return };
-        let (_, last, changes) = self.gpu.get_or_insert_with(|| (buffer, layer, Vec::new()));
+        let (_, last, changes) = self.gpu.get_or_insert_with(|| (buffer.region.clone(), layer, Vec::new()));
         changes.extend((std::mem::replace(last, layer) != layer).then_some(step));
         self.note_gpu_region(buffer);
     }
@@ -344,15 +344,11 @@ impl<'a> NeedFinder<'a> {
             self.graph.undecided.push(selection);
             return Ok(());
         };
-        match self.buffer_of(selection.table)? {
-            Some(buffer) if is_on_gpu(buffer) => {
-                self.note_gpu_use(
-                    selection.step,
-                    buffer,
-                    buffer.units_of(selection.table).next().map(|units| units.range.start),
-                );
-            }
-            _ => self.graph.needs_gate |= selection.write,
+        if is_on_gpu(&selection.buffer) {
+            let first = selection.buffer.units_of(selection.table).next().map(|units| units.range.start);
+            self.note_gpu_use(selection.step, &selection.buffer, first);
+        } else {
+            self.graph.needs_gate |= selection.write;
         }
         let GraphNeeds { lookups, lookup_regions, writes, .. } = &mut self.graph;
         match selection.kv_key() {

@@ -112,7 +112,7 @@ pub(super) unsafe fn allocate(
                 parts.len()
             });
         } else {
-            buffer.memory.commit(&[Extent::contiguous(span.range.start, span.range.len())], Fill::Restore)?;
+            buffer.memory.commit(&[span.extent()], Fill::Restore)?;
             fill_weights(
                 &*buffer.memory,
                 (&runs, &files),
@@ -140,7 +140,7 @@ pub(super) unsafe fn allocate(
 /// Fails where stock's load would, which an app may wait for to offload fewer layers.
 /// Some drivers give more than they call free, so only an attempt can tell.
 fn check_room(provider: &dyn Provider, memory: &dyn Memory, spans: &[Span]) -> Result<()> {
-    let all: Vec<_> = spans.iter().map(|span| Extent::contiguous(span.range.start, span.range.len())).collect();
+    let all: Vec<_> = spans.iter().map(Span::extent).collect();
     if provider.free_bytes().is_some_and(|free| free < memory.commit_cost(&all)) {
         memory.commit(&all, Fill::Restore)?;
         memory.release(&all, Release::Evicted);

@@ -65,6 +65,12 @@ pub(crate) struct Span {
     pub kind: SpanKind,
 }
 
+impl Span {
+    pub fn extent(&self) -> Extent {
+        Extent::contiguous(self.range.start, self.range.len())
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum SpanKind {
     /// The tensors of one layer, or one tensor outside the layers, or all the small tensors that

@@ -54,6 +54,13 @@ pub(crate) struct Capabilities {
     pub job_bytes: usize,
 }
 
+impl Capabilities {
+    /// Whether one of llama.cpp's own GPU back ends computes on it.
+    pub fn is_llama_gpu(&self) -> bool {
+        self.cuts != Cuts::Anywhere
+    }
+}
+
 /// What a buffer holds, which decides whether bytes that are not committed may be read.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Contents {

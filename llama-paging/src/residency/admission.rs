@@ -10,7 +10,6 @@ use super::parts::unit::{Residence, Unit};
 use super::{Engine, Need, State};
 use crate::error::{PagerError, Result};
 use crate::layout::{Footprint, Kind, Pool, UnitId, Units};
-use crate::memory::Cuts;
 
 /// How much a restore thread admits before it takes a job. Admission then stays well ahead of the threads.
 const ADMISSION_STEP: u64 = 64 << 20;
@@ -170,7 +169,7 @@ impl Engine {
         self.follow_system_room();
         let mut state = self.lock();
         let table = &state.table;
-        let has_gpu = table.entries().any(|entry| entry.region.capabilities.cuts != Cuts::Anywhere);
+        let has_gpu = table.entries().any(|entry| entry.region.capabilities.is_llama_gpu());
         let wanted = table.iter().filter(|(_, part, unit)| is_absent(unit) && (has_gpu || part.kind != Kind::Lookup));
         let mut wanted: Vec<_> = wanted
             .filter(|(id, ..)| pool.holds(table.region(id.region).capabilities.place))

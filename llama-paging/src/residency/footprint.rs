@@ -75,7 +75,7 @@ impl State {
         let (mut steps, mut unit_staging) = ([[0; 2]; 2], 0);
         for Entry { region, .. } in self.table.entries() {
             unit_staging = unit_staging.max(on_host(pool, region.largest_staging));
-            let most = &mut steps[usize::from(region.capabilities.cuts != Cuts::Anywhere)][usize::from(region.is_kv())];
+            let most = &mut steps[usize::from(region.capabilities.is_llama_gpu())][usize::from(region.is_kv())];
             let step = Footprint::of(region.capabilities.place, region.largest_step)[pool];
             // A graph that is never cut needs all of its model's caches at once.
             *most = if region.capabilities.cuts == Cuts::Nowhere { *most + step } else { step.max(*most) };

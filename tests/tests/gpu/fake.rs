@@ -6,6 +6,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use llama_cpp_sys_2::{GGML_OP_MUL_MAT, ggml_backend_tensor_get, ggml_tensor};
+use llama_paging::context::LlamaContext;
 use llama_paging::context::params::LlamaContextParams;
 use llama_paging::fake_memory::{self, Call};
 use llama_paging::model::LlamaModel;
@@ -52,6 +53,17 @@ impl Drop for Fault {
     }
 }
 
+/// Gives `test` a pager, a context that was made before it, and one that it pages.
+fn beside_stock(test: impl FnOnce(&Pager, &mut LlamaContext, &mut LlamaContext)) {
+    let _exclusive = exclusive();
+    let device = Device::fake();
+    let stock = device.load(SPEC);
+    let mut stock = context(&stock, params());
+    let pager = device.pager();
+    let model = device.load(SPEC);
+    test(&pager, &mut stock, &mut context(&model, params()));
+}
+
 fn is_the_devices(error: &PagerError) -> bool {
     matches!(error, PagerError::Device(_) | PagerError::OutOfMemory { .. })
 }
@@ -72,69 +84,59 @@ fn a_load_whose_calls_fail_is_an_error_that_leaves_nothing() {
 
 #[test]
 fn any_call_of_a_restore_may_fail_or_panic_and_the_decode_can_be_made_again() {
-    let _exclusive = exclusive();
-    let device = Device::fake();
-    let stock = device.load(SPEC);
-    let mut stock = context(&stock, params());
-    let pager = device.pager();
-    let model = device.load(SPEC);
-    let mut context = context(&model, params());
-    let cases = [(Call::Commit, false), (Call::Commit, true), (Call::Write, false), (Call::Write, true)];
-    let sources = [("flash", Pager::evict_to as fn(&_, _) -> _), ("RAM", Pager::evict_device_to)];
-    for (round, (kind, by_panic)) in (0..).zip(cases) {
-        for (source, evict) in sources {
-            let (what, mut failures) = (format!("{kind:?} from {source}"), 0);
-            let logits = loop {
-                evict(&pager, 0).unwrap();
-                let fault = Fault::new(kind, failures, by_panic);
-                let outcome = try_decode(&pager, &mut context, &tokens(round, 5));
-                assert_eq!(outcome.is_err(), fault.end(), "{what}, call {failures}");
-                match outcome {
-                    Ok(logits) => break logits,
-                    Err(PagerError::Internal(_)) if by_panic => failures += 1,
-                    Err(error) if is_the_devices(&error) && !by_panic => failures += 1,
-                    Err(error) => panic!("{what}, call {failures}: {error}"),
-                }
-            };
-            assert!(pager.take_error().is_none(), "{what}: a decode that worked has left an error");
-            assert!(failures >= 3, "{what}: {failures} calls for three layers");
-            assert_identical(&decode(&mut stock, &tokens(round, 5)), &logits, what);
+    beside_stock(|pager, stock, context| {
+        let cases = [(Call::Commit, false), (Call::Commit, true), (Call::Write, false), (Call::Write, true)];
+        let sources = [("flash", Pager::evict_to as fn(&_, _) -> _), ("RAM", Pager::evict_device_to)];
+        for (round, (kind, by_panic)) in (0..).zip(cases) {
+            for (source, evict) in sources {
+                let (what, mut failures) = (format!("{kind:?} from {source}"), 0);
+                let logits = loop {
+                    evict(pager, 0).unwrap();
+                    let fault = Fault::new(kind, failures, by_panic);
+                    let outcome = try_decode(pager, context, &tokens(round, 5));
+                    assert_eq!(outcome.is_err(), fault.end(), "{what}, call {failures}");
+                    match outcome {
+                        Ok(logits) => break logits,
+                        Err(PagerError::Internal(_)) if by_panic => failures += 1,
+                        Err(error) if is_the_devices(&error) && !by_panic => failures += 1,
+                        Err(error) => panic!("{what}, call {failures}: {error}"),
+                    }
+                };
+                assert!(pager.take_error().is_none(), "{what}: a decode that worked has left an error");
+                assert!(failures >= 3, "{what}: {failures} calls for three layers");
+                assert_identical(&decode(stock, &tokens(round, 5)), &logits, what);
+            }
         }
-    }
+    });
 }
 
 #[test]
 fn a_card_that_another_program_has_taken_loses_nothing() {
-    let _exclusive = exclusive();
-    let device = Device::fake();
-    let stock = device.load(SPEC);
-    let mut stock = context(&stock, params());
-    let pager = device.pager();
-    let model = device.load(SPEC);
-    let mut context = context(&model, params());
-    assert_identical(&decode(&mut stock, &tokens(0, 250)), &decode(&mut context, &tokens(0, 250)), "the prompt");
+    beside_stock(|pager, stock, context| {
+        assert_identical(&decode(stock, &tokens(0, 250)), &decode(context, &tokens(0, 250)), "the prompt");
 
-    // With nothing evicted, it is the growth of the cache that finds the card full.
-    let cases: [(&str, &dyn Fn()); 3] = [
-        ("growing", &|| ()),
-        ("from RAM", &|| drop(pager.evict_device_to(0).unwrap())),
-        ("from flash", &|| drop(pager.evict_to(0).unwrap())),
-    ];
-    for (round, (what, evict)) in (1..).zip(cases) {
-        let input = tokens(round, if round == 1 { 600 } else { 8 });
-        evict();
-        let (end, fault) = (context.kv_cache_seq_pos_max(0), Fault::new(Call::Commit, 0, false));
-        for _ in 0..2 {
-            let error = try_decode(&pager, &mut context, &input).expect_err(what);
-            assert!(is_the_devices(&error), "{what}: {error}");
-            assert_eq!(context.kv_cache_seq_pos_max(0), end, "{what}");
+        // With nothing evicted, it is the growth of the cache that finds the card full.
+        let cases: [(&str, &dyn Fn()); 3] = [
+            ("growing", &|| ()),
+            ("from RAM", &|| drop(pager.evict_device_to(0).unwrap())),
+            ("from flash", &|| drop(pager.evict_to(0).unwrap())),
+        ];
+        for (round, (what, evict)) in (1..).zip(cases) {
+            let input = tokens(round, if round == 1 { 600 } else { 8 });
+            evict();
+            let (end, fault) = (context.kv_cache_seq_pos_max(0), Fault::new(Call::Commit, 0, false));
+            for _ in 0..2 {
+                let error = try_decode(pager, context, &input).expect_err(what);
+                assert!(is_the_devices(&error), "{what}: {error}");
+                assert_eq!(context.kv_cache_seq_pos_max(0), end, "{what}");
+            }
+            drop(fault);
+            assert_identical(&decode(stock, &input), &decode(context, &input), what);
+            pager.wait_until_restored().unwrap();
+            assert_adds_up(Device::fake(), pager);
         }
-        drop(fault);
-        assert_identical(&decode(&mut stock, &input), &decode(&mut context, &input), what);
-        pager.wait_until_restored().unwrap();
-        assert_adds_up(device, &pager);
-    }
-    assert!(state_bytes(&stock) == state_bytes(&context), "the state differs from stock's");
+        assert!(state_bytes(stock) == state_bytes(context), "the state differs from stock's");
+    });
 }
 
 #[test]

@@ -23,8 +23,8 @@ pub(super) fn measure(pair: &mut Pair, case: &mut Case) -> Result<()> {
     let driver_after_bytes = ours.call(&Request::DriverMemory)?;
     let after: Held = ours.call(&Request::Stats)?;
     case.memory = Some(Memory {
-        buffer_bytes: before.device + before.device_scratch,
-        buffer_bytes_left: after.device + after.device_scratch,
+        buffer_bytes: before.on_device(),
+        buffer_bytes_left: after.on_device(),
         driver_idle_bytes: pair.idle_driver_bytes,
         driver_before_bytes,
         driver_after_bytes,

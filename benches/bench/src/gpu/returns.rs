@@ -65,7 +65,7 @@ fn sample(pair: &mut Pair, evict: &Request) -> Result<Sample> {
     files::make_cold(&workload.model)?;
     files::make_all_cold(&workload.store())?;
     let before: Held = ours.call(&Request::Stats)?;
-    let [left, whole] = [before, whole].map(|held| held.device + held.device_scratch);
+    let (left, whole) = (before.on_device(), whole.on_device());
     // A quick answer would mean nothing if the memory had never left.
     ensure!(whole > 0, "the pager holds none of the device's memory; {} is not paged", mib(before.unpaged));
     ensure!(left < whole / 2, "the eviction left {} of {} on the device", mib(left), mib(whole));

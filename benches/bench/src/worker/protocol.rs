@@ -174,6 +174,13 @@ pub(crate) struct Held {
     pub stalled: f64,
 }
 
+impl Held {
+    /// What a device's target and budget bound.
+    pub fn on_device(&self) -> u64 {
+        self.device + self.device_scratch
+    }
+}
+
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Evicted {
     pub seconds: f64,

@@ -23,7 +23,7 @@ pub(super) struct GpuScratch {
 
 impl GpuScratch {
     pub fn new(memory: Arc<dyn Memory>, base: usize, spans: &[Span]) -> Self {
-        let spans: Vec<_> = spans.iter().map(|span| Extent::contiguous(span.range.start, span.range.len())).collect();
+        let spans: Vec<_> = spans.iter().map(Span::extent).collect();
         Self { memory, base, held: Mutex::new(vec![false; spans.len()]), spans, kept: Mutex::new(false) }
     }
 
