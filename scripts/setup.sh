@@ -1,8 +1,8 @@
 #!/bin/sh
-# Installs what is missing for one job, on Debian or Ubuntu: setup.sh build|test|lint|vulkan
+# Installs what is missing for one job, on Debian or Ubuntu: setup.sh build|test|lint|vulkan|windows
 set -eu
 
-job=${1:?usage: setup.sh build|test|lint|vulkan}
+job=${1:?usage: setup.sh build|test|lint|vulkan|windows}
 missing=
 
 has() { command -v "$1" >/dev/null 2>&1; }
@@ -51,6 +51,12 @@ if [ "$job" = test ] || [ "$job" = vulkan ]; then
     need glslc "compiles the shaders of llama.cpp's Vulkan back end" has glslc
     need libvulkan-dev "links that back end" any_exists /usr/lib*/libvulkan.so /usr/lib/*/libvulkan.so
     need spirv-headers "compiles that back end" any_exists /usr/include/spirv/unified1/spirv.hpp
+fi
+
+if [ "$job" = windows ]; then
+    need g++-mingw-w64-x86-64-posix "compiles llama.cpp for Windows" has x86_64-w64-mingw32-g++-posix
+    need wine "runs the tests for Windows" has wine
+    need wine64 "runs 64-bit programs" any_exists /usr/lib/wine/wine64
 fi
 
 if [ -n "$missing" ]; then

@@ -19,7 +19,7 @@ trap 'rm -rf "$work"' EXIT
 
 javac -d "$work" examples/android/java/org/example/paging/*.java
 java -Xcheck:jni -Djava.library.path="$(realpath "$release")" -cp "$work" \
-    org.example.paging.Desktop "$model" "$work/cache" &
+    org.example.paging.Desktop "$model" "$work/cache" <"$model" &
 jvm=$!
 trap 'kill -KILL "$jvm"; exit 130' INT TERM
 

@@ -47,7 +47,8 @@ void announce(context_record & record) {
         }
     }
     const llama_paging_context context = {
-        ctx, ctx->get_memory(), &record, caches.data(), caches.size(), compute.data(), compute.size(),
+        ctx, ctx->get_memory(), &record, &ctx->get_model(), ctx->n_ubatch(), false,
+        caches.data(), caches.size(), compute.data(), compute.size(),
     };
     hooks()->context_created(&context);
 }

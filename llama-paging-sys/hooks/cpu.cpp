@@ -5,18 +5,22 @@
 #include "ggml-impl.h"
 #include "llama-paging-ggml.h"
 
+#include <atomic>
 #include <chrono>
 #include <climits>
 #include <thread>
 #include <utility>
 
-#ifdef __linux__
+#if defined(__linux__)
 #    include <linux/futex.h>
 #    include <sys/syscall.h>
 #    include <unistd.h>
 
 // Null without OpenMP.
 extern "C" int omp_pause_resource_all(int kind) __attribute__((weak));
+#elif defined(_WIN32)
+#    define WIN32_LEAN_AND_MEAN
+#    include <windows.h>
 #endif
 
 using llama_paging::hooks;
@@ -26,16 +30,41 @@ static constexpr auto SPIN = std::chrono::microseconds(30);
 
 static thread_local llama_paging_cpu_run * current_run = nullptr;
 
+// C and Rust share these values with C++17, which has no atomic_ref.
+template <typename T> static std::atomic<T> & atomic(const T & value) {
+    static_assert(sizeof(std::atomic<T>) == sizeof(T) && std::atomic<T>::is_always_lock_free);
+    return *reinterpret_cast<std::atomic<T> *>(const_cast<T *>(&value));
+}
+
+// May return early. Where threads cannot sleep on an address, it only lets others run.
+static void sleep_while([[maybe_unused]] int * word, [[maybe_unused]] int value) {
+#if defined(__linux__)
+    syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, value, nullptr, nullptr, 0);
+#elif defined(_WIN32)
+    WaitOnAddress(word, &value, sizeof(value), INFINITE);
+#else
+    std::this_thread::yield();
+#endif
+}
+
+static void wake_all([[maybe_unused]] int * word) {
+#if defined(__linux__)
+    syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT_MAX, nullptr, nullptr, 0);
+#elif defined(_WIN32)
+    WakeByAddressAll(word);
+#endif
+}
+
 llama_paging_cpu_run * llama_paging_cpu_run_of(const ggml_cgraph * graph) {
     llama_paging::probe("ggml-cpu.c");
     return current_run && current_run->graph == graph ? current_run : nullptr;
 }
 
 bool llama_paging_cpu_stops(llama_paging_cpu_run * run, int nodes_run) {
-    const bool asked = run->piece.stop && __atomic_load_n(run->piece.stop, __ATOMIC_RELAXED);
+    const bool asked = run->piece.stop && atomic(*run->piece.stop).load(std::memory_order_relaxed);
     // A norm that was not fused here must stay in one step with the scaling after it.
     const bool may_cut = run->graph->nodes[nodes_run - 1]->op != GGML_OP_RMS_NORM;
-    if (!(asked && may_cut) && !__atomic_load_n(&run->failed, __ATOMIC_RELAXED)) {
+    if (!(asked && may_cut) && !atomic(run->failed).load(std::memory_order_relaxed)) {
         return false;
     }
     run->nodes_run = nodes_run;
@@ -59,7 +88,7 @@ bool llama_paging_cpu_compute(llama_paging_cpu_run * run, ggml_compute_params * 
     };
     const auto result = hooks()->attention(run->pass, node, &thread);
     if (result == LLAMA_PAGING_KERNEL_FAILED) {
-        __atomic_store_n(&run->failed, true, __ATOMIC_RELAXED);
+        atomic(run->failed).store(true, std::memory_order_relaxed);
     }
     return result != LLAMA_PAGING_KERNEL_DECLINED;
 }
@@ -69,23 +98,17 @@ void llama_paging_barrier(const llama_paging_thread * thread) {
 }
 
 void llama_paging_sleeping_barrier(int * arrived, int * passed, int n_threads) {
-    const int round = __atomic_load_n(passed, __ATOMIC_ACQUIRE);
-    if (__atomic_add_fetch(arrived, 1, __ATOMIC_ACQ_REL) == n_threads) {
-        __atomic_store_n(arrived, 0, __ATOMIC_RELAXED);
-        __atomic_add_fetch(passed, 1, __ATOMIC_RELEASE);
-#ifdef __linux__
-        syscall(SYS_futex, passed, FUTEX_WAKE_PRIVATE, INT_MAX, nullptr, nullptr, 0);
-#endif
+    const int round = atomic(*passed).load(std::memory_order_acquire);
+    if (atomic(*arrived).fetch_add(1, std::memory_order_acq_rel) + 1 == n_threads) {
+        atomic(*arrived).store(0, std::memory_order_relaxed);
+        atomic(*passed).fetch_add(1, std::memory_order_release);
+        wake_all(passed);
         return;
     }
     const auto sleep_from = std::chrono::steady_clock::now() + SPIN;
-    while (__atomic_load_n(passed, __ATOMIC_ACQUIRE) == round) {
+    while (atomic(*passed).load(std::memory_order_acquire) == round) {
         if (std::chrono::steady_clock::now() >= sleep_from) {
-#ifdef __linux__
-            syscall(SYS_futex, passed, FUTEX_WAIT_PRIVATE, round, nullptr, nullptr, 0);
-#else
-            std::this_thread::yield();
-#endif
+            sleep_while(passed, round);
         }
     }
 }

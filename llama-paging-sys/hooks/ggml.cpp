@@ -6,9 +6,11 @@
 #include "ggml-impl.h"
 #include "llama-paging-cpu.h"
 #include "llama-paging-device.h"
+#include "llama-paging-projector.h"
 #include "llama-paging-state.h"
 #include "llama-paging-transaction.h"
 
+#include <algorithm>
 #include <atomic>
 #include <new>
 #include <utility>
@@ -31,7 +33,7 @@ bool work_buffer_fits(ggml_backend_t backend, const ggml_cgraph * graph) {
         return true;
     }
     const transaction * call = transaction::current();
-    return hooks()->can_allocate(ggml_graph_plan(graph, call ? call->n_threads() : 1, nullptr).work_size);
+    return hooks()->can_allocate(ggml_graph_plan(graph, std::max(call ? call->n_threads() : 1, projector_threads()), nullptr).work_size);
 }
 
 }  // namespace
@@ -53,7 +55,7 @@ ggml_backend_buffer_t alloc_buffer(ggml_backend_buffer_type_t buft, size_t size)
         if (!hooks()->can_allocate(size)) {
             return nullptr;
         }
-    } else if (allocating_scratch && (record_under_construction() || transaction::current())) {
+    } else if (allocating_scratch && (record_under_construction() || transaction::current() || projector_threads())) {
         const failure_watch   watch;
         ggml_backend_buffer_t buffer = hooks()->alloc_scratch(buft, size);
         if (buffer || watch.failed()) {
@@ -203,3 +205,7 @@ ggml_status pass::compute(int split, ggml_backend_t backend, ggml_cgraph * graph
 }
 
 }  // namespace llama_paging
+
+bool llama_paging_can_fuse(const ggml_cgraph * graph, const int * nodes, const ggml_op * operations, int count) {
+    return count > 0 && ggml_can_fuse_subgraph_ext(graph, nodes, count, operations, &nodes[count - 1], 1);
+}

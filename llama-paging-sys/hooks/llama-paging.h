@@ -67,11 +67,14 @@ struct llama_paging_compute_buffer {
     size_t                     size;
 };
 
-// A context that has just been made.
+// A context or a projector that has just been made.
 struct llama_paging_context {
-    const struct llama_context *               ctx;
+    const void *                               ctx;
     const void *                               memory; // its llama_memory_t, or NULL
     void *                                     record; // for context_record to give back
+    const void *                               model;  // the owner of its weights
+    uint32_t                                   ubatch_tokens;
+    bool                                       is_projector;
     const void * const *                       caches;
     size_t                                     n_caches;
     const struct llama_paging_compute_buffer * compute_buffers;
@@ -138,7 +141,7 @@ struct llama_paging_hooks {
 
     // These give a buffer with the tensors placed in it, or NULL. NULL without a failure leaves the
     // tensors to stock, for the reason that is put in `why`.
-    ggml_backend_buffer_t (*alloc_weights)(const void * model, ggml_backend_buffer_type_t buft, const struct llama_paging_weight * weights, size_t n, enum llama_paging_unpaged * why);
+    ggml_backend_buffer_t (*alloc_weights)(const void * owner, bool is_projector, ggml_backend_buffer_type_t buft, const struct llama_paging_weight * weights, size_t n, enum llama_paging_unpaged * why);
     ggml_backend_buffer_t (*alloc_kv)(const void * cache, ggml_backend_buffer_type_t buft, const struct llama_paging_kv * tensors, size_t n);
     // A compute buffer that has no memory until graph_allocated. NULL without a failure leaves it to stock.
     ggml_backend_buffer_t (*alloc_scratch)(ggml_backend_buffer_type_t buft, size_t size);
@@ -153,7 +156,7 @@ struct llama_paging_hooks {
     void (*context_created)(const struct llama_paging_context * context);
     // The record of a context, found by the context or by its memory. NULL if the pager does not know it.
     void * (*context_record)(const void * key);
-    void (*context_freed)(const struct llama_context * ctx);
+    void (*context_freed)(const void * ctx);
 
     // Each returns true if the memory is paged, and the work was then done or counted as a failure.
     bool (*buffer_clear)(ggml_backend_buffer_t buffer, uint8_t value);
@@ -162,9 +165,9 @@ struct llama_paging_hooks {
     bool (*tensor_memset)(struct ggml_tensor * tensor, uint8_t value, size_t offset, size_t size);
     bool (*tensor_copy)(const struct ggml_tensor * src, struct ggml_tensor * dst);
 
-    // A call is one decode or encode, or one save or load of state, on this thread. Calls nest, and the
-    // hooks below act on the innermost. call_begin returns false after a failure, and then there is no call to end.
-    bool (*call_begin)(struct llama_context * ctx, bool computes);
+    // A call is one decode, encode or run of a projector, or with no threads one save or load of state. Calls nest, and the
+    // hooks below act on this thread's innermost. call_begin returns false after a failure, and then there is no call to end.
+    bool (*call_begin)(const void * ctx, size_t threads);
     // While this is on, each KV block is copied before it is first written, and a graph is one that shifts the cache.
     void (*call_rewrites)(bool on);
     // Puts back the KV blocks that the call has copied, or else drops the copies. Returns false if one is missing.
@@ -206,6 +209,9 @@ const char * llama_paging_missing_patch(void);
 
 // Waits for the other threads that work on the node.
 void llama_paging_barrier(const struct llama_paging_thread * thread);
+
+// Whether nodes have these operations, and the rest of their graph needs only the last. ggml does not export this.
+bool llama_paging_can_fuse(const struct ggml_cgraph * graph, const int * nodes, const enum ggml_op * operations, int count);
 
 // Those of the following that return a string give NULL, or the message of an exception. It lasts until this thread's
 // next call.

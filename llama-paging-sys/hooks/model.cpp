@@ -62,7 +62,7 @@ void model_load::offer(ggml_context * ctx, ggml_backend_buffer_type_t buft) {
 
     const failure_watch     watch;
     llama_paging_unpaged    why = LLAMA_PAGING_UNPAGED_BUFFER_TYPE;
-    ggml_backend_buffer_ptr buffer(hooks()->alloc_weights(model, buft, weights.data(), weights.size(), &why));
+    ggml_backend_buffer_ptr buffer(hooks()->alloc_weights(model, false, buft, weights.data(), weights.size(), &why));
     if (watch.failed()) {
         throw std::runtime_error("the pager could not take the weights: see Pager::take_error");
     }

@@ -98,7 +98,8 @@ bool rolls_back(const llama_context * ctx, ggml_status status) {
     return transaction_of(ctx) && status != GGML_STATUS_ABORTED;
 }
 
-call_scope::call_scope(context_record & record, bool computes) : began(hooks()->call_begin(record.ctx, computes)) {}
+call_scope::call_scope(context_record & record, bool computes) :
+    began(hooks()->call_begin(record.ctx, computes ? std::max(llama_n_threads_batch(record.ctx), 1) : 0)) {}
 
 call_scope::~call_scope() {
     if (began) {

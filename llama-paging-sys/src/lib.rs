@@ -16,6 +16,9 @@ mod bindings {
 
 pub use bindings::*;
 
+/// Why this build has stock llama.cpp, if it has. No function of this crate may then be called.
+pub const UNPATCHED: Option<&str> = include!(concat!(env!("OUT_DIR"), "/unpatched.rs"));
+
 /// The name and source of each OpenCL file, sorted by name.
 pub const KERNELS: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/kernels.rs"));
 
@@ -23,6 +26,7 @@ pub const KERNELS: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/kernels
 mod tests {
     #[test]
     fn the_linker_takes_every_patched_file() {
+        assert_eq!(super::UNPATCHED, None);
         // SAFETY: the check has no preconditions.
         assert!(unsafe { super::llama_paging_missing_patch() }.is_null());
     }

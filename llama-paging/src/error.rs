@@ -36,6 +36,9 @@ pub enum PagerError {
     /// One pager serves the whole process, and there is one already.
     #[error("another Pager is alive in this process: clone it, or drop it first")]
     AlreadyExists,
+    /// llama.cpp was built in a way that cannot be patched. It works as stock, with no paging.
+    #[error("this build of llama.cpp cannot be paged: {0}")]
+    Unpatched(&'static str),
     /// The linker took llama.cpp's own version of a file that the pager has to patch.
     #[error("the stock {0} was linked in place of the patched one: link a static library with --whole-archive")]
     PatchMissing(String),

@@ -17,6 +17,7 @@ pub mod fs;
 mod hooks;
 mod layout;
 mod memory;
+mod open_file;
 pub mod opencl;
 mod os;
 mod pager;
@@ -37,6 +38,7 @@ pub use layout::Layer;
 #[cfg(feature = "fake-memory")]
 #[doc(hidden)]
 pub use memory::fake as fake_memory;
+pub use open_file::{OpenFileError, load_from_open_file};
 pub use pager::Pager;
 pub use planner::Tier;
 pub use stats::{Activity, EvictReport, LayerMap, Stats, TimelineSpan, Unpaged};

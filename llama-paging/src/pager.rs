@@ -1,7 +1,6 @@
 //! The handle that an app holds.
 
 use std::fmt;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -68,7 +67,7 @@ impl Pager {
     /// # Errors
     ///
     /// If another pager is alive, a folder cannot be written or is in use, or the program was linked
-    /// without the patched llama.cpp.
+    /// without the patched llama.cpp. After [`PagerError::Unpatched`], the app can go on with no pager.
     pub fn new(config: PagerConfig) -> Result<Self> {
         hooks::install()?;
         let runtime = Runtime::get();
@@ -81,7 +80,7 @@ impl Pager {
             Some(folder) => folder.store.clone(),
             None => Store::scratch(&config)?,
         };
-        let system = if config.system_bound { SystemMemory::find(Path::new("/")) } else { SystemMemory::default() };
+        let system = if config.system_bound { SystemMemory::of_this_process() } else { SystemMemory::default() };
         runtime.engine.attach(Settings { config, store, system, idle: IDLE })?;
         Ok(Self(Arc::new(Attachment { runtime, folder })))
     }
@@ -237,7 +236,11 @@ impl Pager {
     #[must_use]
     pub fn stats(&self) -> Stats {
         let unpaged_bytes = self.unpaged().iter().map(|note| note.bytes).sum();
-        self.report(|runtime| Stats { unpaged_bytes, ..runtime.engine.stats() })
+        self.report(|runtime| Stats {
+            unpaged_bytes,
+            buffered_files: runtime.engine.buffered_files(),
+            ..runtime.engine.stats()
+        })
     }
 
     /// The memory that cannot be paged, and why.

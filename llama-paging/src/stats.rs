@@ -1,5 +1,6 @@
 //! What the pager reports.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::error::PagerError;
@@ -23,12 +24,14 @@ pub struct Stats {
     pub scratch_bytes: u64,
     /// File contents held in RAM. Reads and writes leave none, so this is the store when it is on tmpfs.
     pub page_cache_bytes: u64,
+    /// The part of `weight_bytes` that belongs to projectors for pictures and sound.
+    pub projector_bytes: u64,
     /// The weights and KV of `resident_bytes` that are on a device.
     pub device_bytes: u64,
     /// The part of `scratch_bytes` that is on a device. A device's target and budget bound the sum of this and
     /// `device_bytes`.
     pub device_scratch_bytes: u64,
-    /// What would be resident with everything restored.
+    /// What would be resident with everything restored. A projector counts only as far as it is resident.
     pub working_set_bytes: u64,
     /// Weights and KV that only flash holds, at their resident size.
     pub flash_bytes: u64,
@@ -44,6 +47,9 @@ pub struct Stats {
     pub stalled: Duration,
     /// The measured speed of flash.
     pub read_bytes_per_second: f64,
+    /// The model files, and the store or its folder, for which the system has refused direct I/O. They work, but each
+    /// transfer passes through the page cache, which makes a return slower.
+    pub buffered_files: Vec<PathBuf>,
 }
 
 /// What an eviction did.

@@ -23,10 +23,18 @@ pub fn assert_passes(command: &mut Command) {
     assert!(output.status.success() && report.contains("1 passed"), "{}\n{report}{errors}", output.status);
 }
 
-/// Ends this process with `SIGALRM` unless it has ended long before. The limit only keeps a failure from being a hang.
+/// Ends this process, on Unix with `SIGALRM`, unless it has ended long before. The limit only keeps a failure from being a hang.
 pub(crate) fn guard_against_hanging() {
+    #[cfg(unix)]
     // SAFETY: no preconditions.
-    unsafe { libc::alarm(90) };
+    unsafe {
+        libc::alarm(90)
+    };
+    #[cfg(windows)]
+    std::thread::spawn(|| {
+        std::thread::sleep(std::time::Duration::from_secs(300));
+        std::process::abort()
+    });
 }
 
 fn this_test_in_child(case: &str, folder: &Path) -> Command {

@@ -1,4 +1,4 @@
-//! What the kernel says that this process holds, as a check on the pager's own figures.
+//! What Linux says that this process holds, as a check on the pager's own figures.
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
@@ -41,11 +41,6 @@ pub fn open_file_bytes(folder: impl AsRef<Path>) -> u64 {
     let files: std::collections::HashMap<_, _> =
         inside.filter_map(|link| link.metadata().ok()).map(|file| (file.ino(), file.blocks() * 512)).collect();
     files.values().sum()
-}
-
-/// The number of entries in a folder. `/proc/self/fd` counts descriptors, and `/proc/self/task` threads.
-pub fn entries(folder: impl AsRef<Path>) -> usize {
-    std::fs::read_dir(folder).expect("the folder can be listed").count()
 }
 
 /// A size from `/proc/self/status`, such as `VmSize`.

@@ -38,6 +38,7 @@ impl RawContext {
     }
 
     /// Loads through a stream that has no descriptor. The stream and its bytes are gone before the model is used.
+    #[cfg(unix)]
     pub fn from_memory(mut bytes: Vec<u8>) -> Self {
         // SAFETY: `bytes` outlives the stream, which is closed once the load has returned.
         let model = unsafe {

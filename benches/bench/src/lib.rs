@@ -4,7 +4,7 @@
 //! itself, tells them what to do over a pipe, and asks the operating system what memory they hold.
 //! Those answers come from Linux's `/proc` and cgroups, so other systems build only the command line.
 
-#[cfg_attr(not(target_os = "linux"), allow(dead_code))]
+#[cfg_attr(not(target_os = "linux"), allow(dead_code, unused_imports))]
 mod args;
 #[cfg(target_os = "linux")]
 mod gpu;

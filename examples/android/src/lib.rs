@@ -2,6 +2,7 @@
 
 mod engine;
 
+use std::fs::File;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
 
@@ -31,6 +32,13 @@ fn guard<'a, T: Default>(env: &mut JNIEnv<'a>, call: impl FnOnce(&mut JNIEnv<'a>
     })
 }
 
+fn open(env: &mut JNIEnv, model: &File, offset: u64, len: Option<u64>, cache: &JString) -> Result<()> {
+    ensure!(ENGINE.get().is_none(), "the engine is open already");
+    let engine = Engine::open(model, offset, len, String::from(env.get_string(cache)?).as_ref())?;
+    ENGINE.get_or_init(|| engine);
+    Ok(())
+}
+
 /// Lifecycle calls can come before the model is open, when there is nothing to give back.
 fn notify(env: &mut JNIEnv, call: impl FnOnce(&Engine)) {
     guard(env, |_| Ok(ENGINE.get().map(call)));
@@ -39,11 +47,26 @@ fn notify(env: &mut JNIEnv, call: impl FnOnce(&Engine)) {
 #[unsafe(no_mangle)]
 extern "system" fn Java_org_example_paging_Engine_open(mut env: JNIEnv, _: JClass, model: JString, cache: JString) {
     guard(&mut env, |env| {
-        ensure!(ENGINE.get().is_none(), "the engine is open already");
-        let (model, cache) = (String::from(env.get_string(&model)?), String::from(env.get_string(&cache)?));
-        let engine = Engine::open(model.as_ref(), cache.as_ref())?;
-        ENGINE.get_or_init(|| engine);
-        Ok(())
+        let path = String::from(env.get_string(&model)?);
+        open(env, &File::open(&path).with_context(|| format!("there is no model at {path}"))?, 0, None, &cache)
+    });
+}
+
+#[cfg(unix)]
+#[unsafe(no_mangle)]
+extern "system" fn Java_org_example_paging_Engine_openDescriptor(
+    mut env: JNIEnv,
+    _: JClass,
+    descriptor: jint,
+    offset: jlong,
+    len: jlong,
+    cache: JString,
+) {
+    guard(&mut env, |env| {
+        ensure!(descriptor >= 0, "the descriptor is negative");
+        // SAFETY: the app keeps the descriptor open during the call.
+        let file = unsafe { std::os::fd::BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned()?.into();
+        open(env, &file, offset.try_into().context("the offset is negative")?, len.try_into().ok(), &cache)
     });
 }
 

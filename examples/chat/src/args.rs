@@ -20,6 +20,9 @@ pub enum Command {
         /// A repository on Hugging Face, and a GGUF or a quantisation in it
         #[arg(long, value_name = "REPO[:FILE]", default_value = hub::DEFAULT_MODEL)]
         hf: hub::Spec,
+        /// Fetch the model's projector for pictures instead, for programs that use the `mtmd` feature
+        #[arg(long)]
+        projector: bool,
     },
     /// Measure how fast a model returns from eviction, beside stock llama.cpp
     #[cfg(feature = "bench")]
@@ -112,7 +115,7 @@ pub struct MemoryArgs {
     /// Save the conversation in this folder after every turn, and go on with the one that is there
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     pub conversation: Option<PathBuf>,
-    /// The folder for evicted KV [default: ~/.cache/llama-paging]
+    /// The folder for evicted KV [default: llama-paging in ~/.cache, or in %LOCALAPPDATA%]
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     pub cache_dir: Option<PathBuf>,
 }

@@ -4,6 +4,9 @@ use std::env;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use etcetera::base_strategy::{BaseStrategy, Xdg, choose_base_strategy};
+
+const NO_HOME: &str = "there is no home folder; set HOME";
 
 /// The path in an environment variable, unless it is unset or empty.
 pub fn from_env(name: &str) -> Option<PathBuf> {
@@ -12,16 +15,16 @@ pub fn from_env(name: &str) -> Option<PathBuf> {
 
 /// The user's folder for files that can be made again.
 pub fn cache() -> Result<PathBuf> {
-    xdg("XDG_CACHE_HOME", ".cache")
+    Ok(choose_base_strategy().context(NO_HOME)?.cache_dir())
 }
 
-/// The user's folder for histories and the like.
+/// The user's folder for histories and the like. Windows keeps them with the caches.
 pub fn state() -> Result<PathBuf> {
-    xdg("XDG_STATE_HOME", ".local/state")
+    let folders = choose_base_strategy().context(NO_HOME)?;
+    Ok(folders.state_dir().unwrap_or_else(|| folders.cache_dir()))
 }
 
-fn xdg(variable: &str, below_home: &str) -> Result<PathBuf> {
-    from_env(variable)
-        .or_else(|| Some(env::home_dir()?.join(below_home)))
-        .with_context(|| format!("there is no home folder; set HOME or {variable}"))
+/// `HF_HOME`, or its default, which is the same on every system.
+pub fn hugging_face() -> Result<PathBuf> {
+    from_env("HF_HOME").map_or_else(|| Ok(Xdg::new().context(NO_HOME)?.cache_dir().join("huggingface")), Ok)
 }

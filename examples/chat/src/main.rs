@@ -30,7 +30,10 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Chat(args) => return chat::run(&args),
         #[cfg(feature = "bench")]
         Command::Bench(args) => return llama_paging_bench::run(*args).map(|()| ExitCode::SUCCESS),
-        Command::Fetch { hf } => [hub::fetch(&hf)?.as_os_str().as_encoded_bytes(), b"\n"].concat(),
+        Command::Fetch { hf, projector } => {
+            let role = if projector { hub::Role::Projector } else { hub::Role::Model };
+            [hub::fetch(&hf, role)?.as_os_str().as_encoded_bytes(), b"\n"].concat()
+        }
         Command::Devices { backend } => devices::list(backend)?.into_bytes(),
         Command::Completions { shell } => {
             let mut script = Vec::new();

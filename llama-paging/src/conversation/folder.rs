@@ -10,6 +10,7 @@ use crate::config::PagerConfig;
 use crate::error::{PagerError, Result};
 use crate::fs::{self, FileSystem};
 use crate::os::Buffer;
+use crate::os::files::{escape_name, unescape_name};
 use crate::store::{Address, Slot, Store};
 use crate::sync::lock;
 
@@ -67,27 +68,50 @@ impl Folder {
         lock(&self.index)
     }
 
-    pub(super) fn path_of(&self, name: &str) -> Result<PathBuf> {
+    fn path_of(&self, name: &str) -> Result<PathBuf> {
         let why = match name {
             "" => "it is empty",
             _ if name.len() > LONGEST_NAME => "it is longer than 200 bytes",
             _ if name.starts_with('.') => "it starts with a dot",
             _ if name.contains(['/', '\\']) => "it has a slash",
             _ if name.contains(char::is_control) => "it has a control character",
-            _ => return Ok(self.path.join(format!("{name}{SUFFIX}"))),
+            _ if unescape_name(&escape_name(name)) != name => "it has a private character that stands for another here",
+            _ => return Ok(self.path.join(format!("{}{SUFFIX}", escape_name(name)))),
         };
         Err(PagerError::InvalidName { name: name.to_owned(), why })
     }
 
     pub(super) fn list(&self) -> Result<Vec<String>> {
         let entries = self.files.list(&self.path).map_err(PagerError::io("list", &self.path))?;
-        let names = entries.iter().filter_map(|entry| entry.to_str()?.strip_suffix(SUFFIX));
-        let mut names: Vec<_> = names.filter(|name| self.path_of(name).is_ok()).map(str::to_owned).collect();
+        let names = entries.iter().filter_map(|entry| entry.to_str()?.strip_suffix(SUFFIX)).map(unescape_name);
+        let mut names: Vec<_> = names.filter(|name| self.path_of(name).is_ok()).map(String::from).collect();
         names.sort();
         Ok(names)
     }
 
+    /// Fails unless a save can have this name.
+    pub(super) fn check_name(&self, name: &str) -> Result<()> {
+        if self.is_taken_by_another(name)? {
+            let why = "it differs only in case from another, and this file system ignores case";
+            return Err(PagerError::InvalidName { name: name.to_owned(), why });
+        }
+        Ok(())
+    }
+
+    /// Fails if the name would reach the file of another conversation.
+    fn check_own(&self, name: &str) -> Result<()> {
+        if self.is_taken_by_another(name)? { Err(PagerError::NoSuchConversation(name.to_owned())) } else { Ok(()) }
+    }
+
+    fn is_taken_by_another(&self, name: &str) -> Result<bool> {
+        let (path, names, lower) = (self.path_of(name)?, self.list()?, name.to_lowercase());
+        let only_in_another_case =
+            names.iter().all(|other| other != name) && names.iter().any(|other| other.to_lowercase() == lower);
+        Ok(only_in_another_case && self.files.open(&path, false).is_ok())
+    }
+
     pub(super) fn history(&self, name: &str) -> Result<History> {
+        self.check_own(name)?;
         self.read(name, |header| header.history.end(), History::decode)
     }
 
@@ -180,6 +204,7 @@ impl Folder {
     }
 
     pub(super) fn delete(&self, index: &mut Index, name: &str) -> Result<()> {
+        self.check_own(name)?;
         let path = self.path_of(name)?;
         self.files.remove(&path).map_err(|error| missing(name, &path, "remove", error))?;
         self.sync()?;

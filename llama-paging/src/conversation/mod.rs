@@ -39,7 +39,8 @@ pub struct SaveReport {
 
 /// Named sequences on flash, from [`Pager::conversations`](crate::Pager::conversations).
 ///
-/// A name has 1 to 200 bytes, with no slash, control character or leading dot.
+/// A name has 1 to 200 bytes, with no slash, control character or leading dot. Where the file system ignores case, a
+/// save is refused whose name differs only in case from another's.
 ///
 /// ```no_run
 /// # use llama_paging::{Pager, PagerConfig, PagerError, context::LlamaContext, token::LlamaToken};
@@ -84,11 +85,11 @@ impl<'pager> Conversations<'pager> {
         metadata: &[u8],
     ) -> Result<SaveReport> {
         self.runtime.check_ready()?;
-        self.folder.path_of(name)?;
         let sequence = Sequence::of(self.runtime, context, sequence)?;
         let streams = sequence.streams()?;
         let identity = identify(&sequence, &streams)?;
         let mut index = self.folder.lock();
+        self.folder.check_name(name)?;
         let written_before = self.runtime.engine.stats().bytes_written;
 
         let earlier = index.slots_of(name).map(|slot| (slot.address.checksum, slot.clone())).collect();

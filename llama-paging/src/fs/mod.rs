@@ -8,19 +8,18 @@ mod transfer;
 
 use std::ffi::OsString;
 use std::io::{self, IoSlice, IoSliceMut};
-use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 pub use real::Os;
 pub(crate) use transfer::{read_all, read_unaligned, write_all};
 
-pub use crate::os::files::ALIGNMENT;
+pub use crate::os::files::{ALIGNMENT, BorrowedFile};
 
-/// Opens and names files. Whatever it creates is private to its owner.
+/// Opens and names files. Whatever it creates is private to its owner, or on Windows takes its folder's access list.
 pub trait FileSystem: Send + Sync {
     /// Opens for reading, a second time, a model file that llama.cpp has open. Also gives its path.
-    fn open_model(&self, file: BorrowedFd<'_>) -> io::Result<(Box<dyn File>, PathBuf)>;
+    fn open_model(&self, file: BorrowedFile<'_>) -> io::Result<(Box<dyn File>, PathBuf)>;
 
     /// Creates a file with no name in `folder`, which vanishes when it is closed.
     fn create_scratch(&self, folder: &Path) -> io::Result<Box<dyn File>>;
@@ -69,4 +68,9 @@ pub trait File: Send + Sync {
 
     /// Whether the file's contents live in RAM, as on tmpfs.
     fn is_in_memory(&self) -> bool;
+
+    /// Whether reads and writes pass the page cache by, as far as the system tells.
+    fn is_direct(&self) -> bool {
+        true
+    }
 }

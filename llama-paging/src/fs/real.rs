@@ -2,11 +2,10 @@
 
 use std::ffi::OsString;
 use std::io::{self, IoSlice, IoSliceMut};
-use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use super::{File, FileSystem};
+use super::{BorrowedFile, File, FileSystem};
 use crate::os::files::{self, UncachedFile};
 
 /// The real file system.
@@ -14,9 +13,8 @@ use crate::os::files::{self, UncachedFile};
 pub struct Os;
 
 impl FileSystem for Os {
-    fn open_model(&self, file: BorrowedFd<'_>) -> io::Result<(Box<dyn File>, PathBuf)> {
-        let (file, path) = UncachedFile::reopen(file)?;
-        Ok((Box::new(file), path.unwrap_or_else(|| "the model file".into())))
+    fn open_model(&self, file: BorrowedFile<'_>) -> io::Result<(Box<dyn File>, PathBuf)> {
+        Ok((Box::new(UncachedFile::reopen(file)?), files::path_of(file).unwrap_or_else(|| "the model file".into())))
     }
 
     fn create_scratch(&self, folder: &Path) -> io::Result<Box<dyn File>> {
@@ -79,5 +77,9 @@ impl File for UncachedFile {
 
     fn is_in_memory(&self) -> bool {
         self.is_in_memory()
+    }
+
+    fn is_direct(&self) -> bool {
+        self.is_direct()
     }
 }

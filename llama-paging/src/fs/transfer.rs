@@ -3,6 +3,7 @@
 use std::io::{self, IoSlice, IoSliceMut};
 
 use super::{ALIGNMENT, File};
+use crate::os::files::{MAX_IO_ALIGNMENT, io_alignment};
 
 /// Reads at least `needed` bytes into `parts`. The file may end anywhere after that.
 pub(crate) fn read_all(
@@ -39,25 +40,24 @@ pub(crate) fn write_all(file: &dyn File, mut parts: &mut [IoSlice<'_>], mut offs
     Ok(())
 }
 
-#[repr(align(4096))]
-struct Page([u8; ALIGNMENT]);
-
 /// Reads any range in one request, straight into `out` but for its ragged ends. `out` must lie as
 /// far into a page as `offset` does.
 pub(crate) fn read_unaligned(file: &dyn File, out: &mut [u8], offset: u64) -> io::Result<()> {
-    let skip = offset as usize % ALIGNMENT;
-    debug_assert_eq!(out.as_ptr().addr() % ALIGNMENT, skip);
+    let (page, skip) = (io_alignment(), offset as usize % io_alignment());
+    debug_assert_eq!(out.as_ptr().addr() % page, skip);
     let needed = skip + out.len();
-    let (head, rest) = out.split_at_mut(((ALIGNMENT - skip) % ALIGNMENT).min(out.len()));
-    let (middle, tail) = rest.split_at_mut(rest.len() - rest.len() % ALIGNMENT);
+    let (head, rest) = out.split_at_mut(((page - skip) % page).min(out.len()));
+    let (middle, tail) = rest.split_at_mut(rest.len() - rest.len() % page);
 
-    let (mut first, mut last) = (Page([0; ALIGNMENT]), Page([0; ALIGNMENT]));
-    let wanted = [(!head.is_empty(), &mut first.0[..]), (!middle.is_empty(), middle), (!tail.is_empty(), &mut last.0)];
+    let mut ends = [0; 3 * MAX_IO_ALIGNMENT];
+    let start = ends.as_ptr().addr().wrapping_neg() % page;
+    let (first, last) = ends[start..][..2 * page].split_at_mut(page);
+    let wanted = [(!head.is_empty(), &mut *first), (!middle.is_empty(), middle), (!tail.is_empty(), &mut *last)];
     let mut parts: Vec<_> = wanted.into_iter().filter(|part| part.0).map(|part| IoSliceMut::new(part.1)).collect();
     read_all(file, &mut parts, offset - skip as u64, needed)?;
 
-    head.copy_from_slice(&first.0[skip..skip + head.len()]);
-    tail.copy_from_slice(&last.0[..tail.len()]);
+    head.copy_from_slice(&first[skip..skip + head.len()]);
+    tail.copy_from_slice(&last[..tail.len()]);
     Ok(())
 }
 
@@ -70,13 +70,13 @@ mod tests {
     #[test]
     fn any_range_reads_right_up_to_a_ragged_end_of_file() {
         let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("data");
-        let data: Vec<u8> = (0..5 * ALIGNMENT + 100).map(|i| (i % 251) as u8).collect();
+        let (path, page) = (folder.path().join("data"), io_alignment());
+        let data: Vec<u8> = (0..5 * page + 100).map(|i| (i % 251) as u8).collect();
         std::fs::write(&path, &data).unwrap();
         let file = Os.open(&path, false).unwrap();
-        let mut buffer = Buffer::new(8 * ALIGNMENT).unwrap();
+        let mut buffer = Buffer::new(8 * page).unwrap();
 
-        let edges = [0, 1, 4095, 4096, 4097, 8192, 3 * 4096 + 32, data.len()];
+        let edges = [0, 1, page - 1, page, page + 1, 2 * page, 3 * page + 32, data.len()];
         for (start, end) in edges.iter().flat_map(|&start| edges.map(|end| (start, end))).filter(|(a, b)| a < b) {
             buffer.fill(0xff);
             read_unaligned(&*file, &mut buffer[start..end], start as u64).unwrap();

@@ -1,4 +1,4 @@
-//! A llama.cpp context, and the parts of its compute buffers that its graph uses.
+//! A llama.cpp context or a projector, and the parts of its compute buffers that its graph uses.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::c_void;
@@ -22,6 +22,7 @@ pub(super) struct Context {
     /// Of the context, of its memory, and of the C++ side's record of it.
     addresses: [usize; 2],
     record: usize,
+    pub is_projector: bool,
     /// `None` in a forked child.
     id: Option<ContextId>,
     /// Settled at its first decode, so that its answers do not change when a pager comes or goes.
@@ -49,16 +50,11 @@ fn with_margin(bytes: u64) -> u64 {
 
 impl Context {
     /// # Safety
-    /// The description's context and lists are valid.
+    /// The description's lists are valid.
     pub unsafe fn new(runtime: &Runtime, described: &sys::llama_paging_context) -> Self {
-        // SAFETY: the context has been made, and the lists have the lengths that are given.
-        let (compute, caches, model, ubatch_tokens) = unsafe {
-            (
-                items(described.compute_buffers, described.n_compute_buffers),
-                items(described.caches, described.n_caches),
-                ggml::llama_get_model(described.ctx),
-                ggml::llama_n_ubatch(described.ctx),
-            )
+        // SAFETY: the lists have the lengths that are given.
+        let (compute, caches) = unsafe {
+            (items(described.compute_buffers, described.n_compute_buffers), items(described.caches, described.n_caches))
         };
         let registry = runtime.registry();
         let pageable = compute.iter().filter_map(|buffer| {
@@ -71,14 +67,15 @@ impl Context {
         let limits = ContextLimits {
             scratch: pageable.sum::<Footprint>().max(shift).map(with_margin),
             lookup: registry
-                .buffers_of(model.addr())
-                .map(|buffer| buffer.lookup_bytes(ubatch_tokens.into()))
+                .buffers_of(described.model.addr())
+                .map(|buffer| buffer.lookup_bytes(described.ubatch_tokens.into()))
                 .max()
                 .unwrap_or(0),
         };
         Self {
             addresses: [described.ctx.addr(), described.memory.addr()],
             record: described.record.expose_provenance(),
+            is_projector: described.is_projector,
             id: Some(runtime.engine.add_context(limits)),
             block_attention: OnceLock::new(),
             scratch: Mutex::default(),
@@ -109,7 +106,7 @@ impl Context {
 
     pub fn uses_block_attention(&self, runtime: &Runtime) -> bool {
         let setting = || runtime.engine.settings().is_some_and(|settings| settings.config.block_attention);
-        *self.block_attention.get_or_init(setting)
+        *self.block_attention.get_or_init(|| !self.is_projector && setting())
     }
 
     /// # Safety

@@ -5,7 +5,7 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr;
 
-use llama_cpp_sys_2::{self as ggml, ggml_backend_buffer_t, ggml_backend_buffer_type_t, ggml_tensor, llama_context};
+use llama_cpp_sys_2::{ggml_backend_buffer_t, ggml_backend_buffer_type_t, ggml_tensor, llama_context};
 use llama_paging_sys as sys;
 
 use super::call::{self, Overwrites};
@@ -19,6 +19,9 @@ use crate::os::{Buffer, address_space};
 use crate::{attention, memory};
 
 pub(crate) fn install() -> Result<()> {
+    if let Some(reason) = sys::UNPATCHED {
+        return Err(PagerError::Unpatched(reason));
+    }
     // SAFETY: the table is static, and the check gives a static string or null.
     unsafe {
         sys::llama_paging_install(&HOOKS);
@@ -108,14 +111,15 @@ hooks! {
     }
 
     fn alloc_weights(
-        model: *const c_void,
+        owner: *const c_void,
+        is_projector: bool,
         buffer_type: ggml_backend_buffer_type_t,
         weights: *const sys::llama_paging_weight,
         len: usize,
         why: *mut sys::llama_paging_unpaged
     ) -> ggml_backend_buffer_t {
         answer(ptr::null_mut(), |runtime| {
-            let buffer = weights::allocate(runtime, model.addr(), buffer_type, items(weights, len))?;
+            let buffer = weights::allocate(runtime, owner.addr(), is_projector, buffer_type, items(weights, len))?;
             Ok(buffer.inspect_err(|&refusal| *why = refusal).unwrap_or_default())
         })
     }
@@ -163,7 +167,7 @@ hooks! {
         answer(ptr::null_mut(), |runtime| Ok(record(runtime).unwrap_or_default()))
     }
 
-    fn context_freed(context: *const llama_context) {
+    fn context_freed(context: *const c_void) {
         notify(|runtime| runtime.remove_context(context.addr()));
     }
 
@@ -187,8 +191,7 @@ hooks! {
         answer(true, |runtime| transfer::copy(runtime, Tensor::new(source), Tensor::new(target)))
     }
 
-    fn call_begin(context: *mut llama_context, computes: bool) -> bool {
-        let threads = computes.then(|| ggml::llama_n_threads_batch(context).max(1) as usize);
+    fn call_begin(context: *const c_void, threads: usize) -> bool {
         attempt(|runtime| call::begin(runtime, context.addr(), threads))
     }
 

@@ -58,6 +58,7 @@ impl GraphPass {
         runtime.check_usable()?;
         let kind = match graph.tokens {
             _ if call.is_some_and(|call| call.rewrites.get()) => PassKind::Shift,
+            _ if call.is_some_and(|call| call.context.is_projector) => PassKind::LongBatch,
             LONG_BATCH_TOKENS.. => PassKind::LongBatch,
             _ => PassKind::ShortBatch,
         };

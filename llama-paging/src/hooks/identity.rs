@@ -9,7 +9,7 @@ use super::runtime::Registry;
 use super::tensor::Tensor;
 use crate::error::Result;
 use crate::os::threads::map_in_parallel;
-use crate::os::{ALIGNMENT, Buffer};
+use crate::os::{Buffer, io_alignment};
 use crate::restore::ModelFile;
 use crate::store::checksum;
 
@@ -28,7 +28,7 @@ pub(super) fn sample<'a>(weights: impl Iterator<Item = (Tensor, &'a ModelFile, u
     };
     let wanted: Vec<(_, _, &ModelFile, _, _)> = weights.map(describe).collect();
     let read = |share: &&[(String, Vec<u8>, &ModelFile, u64, usize)]| -> Result<Samples> {
-        let mut pages = Buffer::new(2 * ALIGNMENT)?;
+        let mut pages = Buffer::new(2 * io_alignment())?;
         let hashes = share.iter().map(|(name, header, file, offset, len)| {
             Ok((name.clone(), checksum(&[header, file.read_padded(&mut pages, *offset, *len)?].concat())))
         });

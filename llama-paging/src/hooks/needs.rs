@@ -14,7 +14,7 @@ use super::pieces::GpuSplit;
 use super::runtime::Registry;
 use super::tensor::Tensor;
 use crate::error::Result;
-use crate::layout::{Kind, Layer, RegionId, Units, merged};
+use crate::layout::{Layer, RegionId, Units, merged};
 use crate::residency::Need;
 use crate::restore::PagedRegion;
 
@@ -323,7 +323,7 @@ impl<'a> NeedFinder<'a> {
             // Waiting for indices takes a cut, which a dense tensor is not worth.
             None => {
                 let first = buffer.units_of(table).next()?.range.start;
-                !write && (buffer.region.parts[first].kind != Kind::Dense || self.known(indices).is_some())
+                !write && (buffer.region.parts[first].is_sparse() || self.known(indices).is_some())
             }
         };
         let is_table = table.ne[dimension + 1..].iter().all(|&count| count == 1) && table.reach_below(stride) <= stride;

@@ -128,8 +128,8 @@ impl Runtime {
     /// them on first use, so this is called again after each kind of first use.
     pub(super) fn stop_before_statics(&self) {
         extern "C" fn stop() {
-            let runtime = Runtime::get();
-            if !IS_EXITING_THREAD.replace(true) {
+            if !os::other_threads_are_gone() && !IS_EXITING_THREAD.replace(true) {
+                let runtime = Runtime::get();
                 runtime.exiting.store(true, Release);
                 // A panic here could only abort the process, which is ending as the app asked.
                 super::failures::guard(false, || Ok(runtime.engine.close(call::depth(), EXIT_PATIENCE)));

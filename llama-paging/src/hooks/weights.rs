@@ -1,11 +1,10 @@
-//! Lays out a model's weights for restoring.
+//! Lays out the weights of a model or a projector for restoring.
 //!
 //! Each layer starts a huge page, and is cut into units at huge pages. A tensor lies as far into a
 //! page as it does in its file, so direct I/O reads it straight into place.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Arc;
 
 use llama_cpp_sys_2::{self as ggml, ggml_backend_buffer_t, ggml_backend_buffer_type_t};
@@ -18,7 +17,7 @@ use crate::error::Result;
 use crate::fs::FileSystem;
 use crate::layout::{Extent, FRAME, Kind, Layer, Part, Pool, Region, Repack, Run, Span, SpanKind};
 use crate::memory::{BufferRequest, Capabilities, Contents, Cuts, FILE_ALIGNMENT, Fill, Memory, Provider, Release};
-use crate::os::ALIGNMENT;
+use crate::os::{files, io_alignment};
 use crate::restore::{ModelFile, PagedRegion, Workspace, fill_weights};
 
 const CACHE_LINE: usize = 64;
@@ -61,7 +60,8 @@ type Group = (GroupKey, Vec<Weight>);
 /// The tensors are valid and not yet allocated, and the descriptors that are not negative are open.
 pub(super) unsafe fn allocate(
     runtime: &Runtime,
-    model: usize,
+    owner: usize,
+    is_projector: bool,
     buffer_type: ggml_backend_buffer_type_t,
     described: &[llama_paging_weight],
 ) -> Result<Result<ggml_backend_buffer_t, sys::llama_paging_unpaged>> {
@@ -81,9 +81,8 @@ pub(super) unsafe fn allocate(
     for weight in described {
         // SAFETY: the tensor is valid, and outlives this call.
         let tensor = unsafe { Tensor::new(weight.tensor) };
-        let (class, file) =
-            (class_of(tensor, weight.lookup_only, capabilities), descriptors.partition_point(|&fd| fd < weight.fd));
-        let is_vector = tensor.ne[1..] == [1; 3];
+        let class = if is_projector { Class::Dense } else { class_of(tensor, weight.lookup_only, capabilities) };
+        let (file, is_vector) = (descriptors.partition_point(|&fd| fd < weight.fd), tensor.ne[1..] == [1; 3]);
         let group = (!is_vector).then(|| (layer_of(&tensor.name(), weight.lookup_only), class == Class::Lookup));
         let (file_offset, padded_len) = (weight.offset, tensor.bytes_in(buffer_type));
         groups.entry(group).or_default().push(Weight { tensor, file, file_offset, class, range: 0..0, padded_len });
@@ -108,6 +107,7 @@ pub(super) unsafe fn allocate(
         if let Some((layer, _)) = *group {
             cut(weights, span.range.start, &mut steps, |range, kind| {
                 let allocation = buffer.memory.allocation_of(range.start);
+                let kind = if is_projector { Kind::Projector } else { kind };
                 parts.push(Part { extent: Extent::contiguous(range.start, range.len()), layer, kind, allocation });
                 parts.len()
             });
@@ -126,7 +126,8 @@ pub(super) unsafe fn allocate(
     steps.extend(steps_between_cuts(&parts, capabilities.cuts));
     let weights = groups.iter().flat_map(|(_, weights)| weights);
     let sources = weights.clone().map(|weight| (weight.tensor, &*files[weight.file], weight.file_offset));
-    let samples = settings.config.conversation_dir.is_some().then(|| identity::sample(sources)).transpose()?;
+    let samples =
+        (settings.config.conversation_dir.is_some() && !is_projector).then(|| identity::sample(sources)).transpose()?;
     // A row may begin and end anywhere in a unit.
     let lookup_cost = |weight: &Weight| {
         [weight.tensor.nb[1], weight.range.len()].map(|bytes| (bytes + 2 * LOOKUP_UNIT) as u64).into()
@@ -134,7 +135,7 @@ pub(super) unsafe fn allocate(
     let lookups = weights.filter(|weight| weight.class == Class::Lookup).map(lookup_cost).collect();
     let contents = buffers::Contents { kv: Vec::new(), samples: samples.unwrap_or_default(), lookups };
     let region = PagedRegion::new(Region::new(parts, runs), buffer.memory.clone(), files, &steps);
-    Ok(Ok(buffer.register(runtime, model, region, contents)))
+    Ok(Ok(buffer.register(runtime, owner, region, contents)))
 }
 
 /// Fails where stock's load would, which an app may wait for to offload fewer layers.
@@ -166,10 +167,10 @@ fn without_pinning(buffer_type: ggml_backend_buffer_type_t) -> ggml_backend_buff
 ///
 /// # Safety
 /// The descriptors that are not negative are open.
-unsafe fn reopen(file_system: &dyn FileSystem, descriptors: &[RawFd]) -> Option<Vec<Arc<ModelFile>>> {
-    let reopen_one = |&fd: &RawFd| {
+unsafe fn reopen(file_system: &dyn FileSystem, descriptors: &[i32]) -> Option<Vec<Arc<ModelFile>>> {
+    let reopen_one = |&fd: &i32| {
         // SAFETY: the descriptor is not negative, and so is open.
-        let file = ModelFile::open(file_system, (fd >= 0).then(|| unsafe { BorrowedFd::borrow_raw(fd) })?);
+        let file = ModelFile::open(file_system, (fd >= 0).then(|| unsafe { files::borrow_descriptor(fd) })?);
         file.inspect_err(|error| tracing::warn!(%error, "the model's weights are not paged")).ok().map(Arc::new)
     };
     descriptors.iter().map(reopen_one).collect()
@@ -186,8 +187,9 @@ fn class_of(tensor: Tensor, lookup_only: bool, capabilities: Capabilities) -> Cl
 
 pub(super) fn layer_of(name: &str, lookup_only: bool) -> Layer {
     let number = name.split_once("blk.").and_then(|(_, rest)| rest.split('.').next()?.parse().ok());
-    let is_input =
-        lookup_only || ["position_embd", "token_types", "per_layer"].iter().any(|start| name.starts_with(start));
+    // The last two are a projector's encoders of vision and audio.
+    let inputs = ["position_embd", "token_types", "per_layer", "v.", "a."];
+    let is_input = lookup_only || inputs.iter().any(|start| name.starts_with(start));
     number.map_or(if is_input { Layer::Input } else { Layer::Output }, Layer::Block)
 }
 
@@ -198,7 +200,7 @@ fn split(groups: BTreeMap<GroupKey, Vec<Weight>>, max_bytes: usize) -> Vec<Group
         weights.sort_by_key(|weight| (weight.class, weight.file, weight.file_offset));
         let mut room = 0usize;
         for weight in weights {
-            let bytes = weight.padded_len + ALIGNMENT;
+            let bytes = weight.padded_len + io_alignment();
             match parted.last_mut().filter(|_| bytes <= room) {
                 Some((_, last)) => last.push(weight),
                 None => {
@@ -219,9 +221,9 @@ fn lay_out(groups: &mut [Group], repacked: bool, alignment: usize) -> Vec<Span> 
         let start = end.next_multiple_of(FRAME);
         end = start;
         for weight in weights {
-            let in_page = weight.file_offset as usize % ALIGNMENT;
+            let in_page = weight.file_offset as usize % io_alignment();
             let offset = if group.is_some() && !repacked && in_page.is_multiple_of(alignment) {
-                end + in_page.wrapping_sub(end) % ALIGNMENT
+                end + in_page.wrapping_sub(end) % io_alignment()
             } else {
                 end.next_multiple_of(alignment.max(CACHE_LINE))
             };

@@ -8,7 +8,7 @@ use super::{BlockShape, Extent, Run};
 /// A stage of the forward pass. They sort in the order that they run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Layer {
-    /// The embeddings.
+    /// The embeddings, and in a memory map the projectors that make them from pictures and sound.
     Input,
     /// One of the repeated layers, counting from zero.
     Block(u32),
@@ -58,6 +58,8 @@ pub(crate) enum Kind {
     Expert,
     /// A few rows of an embedding table.
     Lookup,
+    /// Weights that turn a picture or a sound into embeddings, which text does not use.
+    Projector,
     Kv(KvBlock),
 }
 
@@ -89,9 +91,13 @@ impl Part {
         if let Kind::Kv(block) = &self.kind { Some(block) } else { None }
     }
 
-    /// Whether only some passes use it.
+    /// Whether a pass picks it by an index.
     pub fn is_sparse(&self) -> bool {
         matches!(self.kind, Kind::Expert | Kind::Lookup)
+    }
+
+    pub fn is_used_by_every_token(&self) -> bool {
+        matches!(self.kind, Kind::Dense | Kind::Kv(_))
     }
 }
 
@@ -124,6 +130,10 @@ impl Region {
 
     pub fn bytes(&self, units: Range<usize>) -> u64 {
         self.parts[units].iter().map(Part::bytes).sum()
+    }
+
+    pub fn is_projector(&self) -> bool {
+        self.parts.first().is_some_and(|part| part.kind == Kind::Projector)
     }
 
     pub fn is_kv(&self) -> bool {

@@ -46,6 +46,8 @@ pub(crate) struct Capabilities {
     pub computes_on_cpu: bool,
     /// Flash can be read straight into it, with no staging.
     pub reads_in_place: bool,
+    /// A KV block faults unless it is committed, so a pass commits even the empty ones that it only reads.
+    pub empty_blocks_fault: bool,
     /// A driver copies restored bytes into it, and stalls while the process unmaps memory.
     pub uploads: bool,
     /// A span of tensors frees its memory only as a whole, so it is not worth cutting into experts or rows.
@@ -112,7 +114,7 @@ pub(crate) struct Shell {
 
 /// The memory behind one ggml buffer. Offsets count from the buffer's base.
 ///
-/// Nothing is committed at first, and a KV block that was never committed reads as zeros. The pager
+/// Nothing is committed at first, and a KV block that was never committed reads as zeros, or else faults. The pager
 /// commits and releases each extent in turn, never twice in a row, and releases only what no
 /// computation is using. Transfers come from many threads at once, for different extents, while
 /// other extents are being computed on. Each is complete when it returns.

@@ -67,6 +67,8 @@ impl Allocation {
         let facts = &gpu.facts;
         let made = if gpu.shares_memory {
             Shared::new(&gpu.context, len, facts.is_cpu).map(|shared| (shared.start() as u64, Backing::Shared(shared)))
+        } else if facts.buffer_addresses {
+            Buffer::at_fixed_address(&gpu.context, len).map(|(buffer, address)| (address, Backing::Buffer(buffer)))
         } else {
             Buffer::new(&gpu.context, len).and_then(|buffer| Ok((address_of(gpu, &buffer)?, Backing::Buffer(buffer))))
         };

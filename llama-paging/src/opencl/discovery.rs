@@ -21,7 +21,7 @@ pub struct DeviceInfo {
     pub is_gpu: bool,
     /// The size of its memory.
     pub memory_bytes: u64,
-    /// Whether it has fine-grained shared virtual memory, which restores write straight into.
+    /// Whether it has unified, fine-grained shared virtual memory, which restores write straight into.
     pub shares_memory: bool,
     /// Why it cannot be used, if it cannot.
     pub refusal: Option<String>,
@@ -58,10 +58,10 @@ pub fn devices() -> Result<Vec<DeviceInfo>, OpenClError> {
         index,
         refusal: Gpu::open(&facts, &Options::new()).err().map(reason),
         driver: format!("{} {}, OpenCL {}.{}", facts.platform, facts.driver, facts.version.0, facts.version.1),
-        name: facts.name,
         is_gpu: facts.is_gpu,
         memory_bytes: facts.memory_bytes,
-        shares_memory: facts.fine_grained_svm,
+        shares_memory: facts.can_share_memory(),
+        name: facts.name,
     });
     Ok(listed.collect())
 }

@@ -4,9 +4,11 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
+use etcetera::BaseStrategy;
+
 use super::Options;
 use super::allocation::check_addresses;
-use super::driver::{Context, Facts, PAGE};
+use super::driver::{Context, Facts};
 use super::error::{OpenClError, Result};
 use super::lane::{Lane, Pool};
 use super::profile::Profile;
@@ -15,7 +17,7 @@ use super::staging::{self, StagingPool};
 use super::tuning::{Tuning, shortcoming};
 use crate::layout::{FRAME, Place};
 use crate::memory::{Capabilities, Cuts, DeviceStaging, FILE_ALIGNMENT};
-use crate::os::Process;
+use crate::os::{Process, io_alignment};
 use crate::sync::lock;
 
 pub(super) struct Gpu {
@@ -50,7 +52,7 @@ impl Gpu {
         let gpu = Self {
             facts: facts.clone(),
             tuning,
-            shares_memory: facts.fine_grained_svm && !options.plain_buffers,
+            shares_memory: facts.can_share_memory() && !options.plain_buffers,
             programs: Programs::new(&context, facts, tuning.style, folder),
             lanes: Pool::default(),
             pinned: StagingPool::new(&context)?,
@@ -67,13 +69,13 @@ impl Gpu {
     }
 
     pub fn capabilities(&self) -> Capabilities {
-        let takes_system_ram = self.shares_memory || self.facts.is_cpu || self.facts.unified_memory;
         Capabilities {
-            place: if takes_system_ram { Place::SharedDevice } else { Place::Card },
+            place: if self.facts.takes_system_ram() { Place::SharedDevice } else { Place::Card },
             cuts: Cuts::Anywhere,
             alignment: FILE_ALIGNMENT,
             computes_on_cpu: false,
             reads_in_place: false,
+            empty_blocks_fault: false,
             uploads: !self.shares_memory,
             frees_whole_spans: true,
             // Its pages are not faulted in, and each of its transfers has a fixed cost.
@@ -98,9 +100,9 @@ impl Gpu {
 
     /// What an allocation of `len` bytes takes from the device.
     pub fn cost(&self, len: usize) -> u64 {
-        let granule = self.tuning.granule;
-        let spare = if self.shares_memory { PAGE } else { 0 };
-        (len.next_multiple_of(if len > granule / 2 { granule } else { PAGE }) + spare) as u64
+        let (granule, page) = (self.tuning.granule, io_alignment());
+        let spare = if self.shares_memory { page } else { 0 };
+        (len.next_multiple_of(if len > granule / 2 { granule } else { page }) + spare) as u64
     }
 
     /// How much may be allocated. The driver needs some for itself.
@@ -136,6 +138,5 @@ impl DeviceStaging for Gpu {
 }
 
 fn default_cache_dir() -> Option<PathBuf> {
-    let absolute = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-    Some(absolute("XDG_CACHE_HOME").or_else(|| Some(absolute("HOME")?.join(".cache")))?.join("llama-paging/opencl"))
+    Some(etcetera::choose_base_strategy().ok()?.cache_dir().join("llama-paging").join("opencl"))
 }

@@ -2,6 +2,9 @@
 //!
 //! Whatever is out of the ordinary is left to the CPU's codec, which has the words for it.
 
+use std::sync::Arc;
+
+use super::allocation::Allocation;
 use super::driver::{Argument, Grid};
 use super::error::Result;
 use super::gpu::Gpu;
@@ -15,6 +18,18 @@ use crate::layout::Extent;
 const GROUP: usize = 64;
 /// Of the first block in an upload.
 const ALIGNMENT: usize = 128;
+
+/// Where a block's plain bytes are.
+pub(super) struct Block {
+    pub slab: Arc<Allocation>,
+    pub offset: usize,
+}
+
+impl Block {
+    fn address(&self) -> u64 {
+        self.slab.address + self.offset as u64
+    }
+}
 
 /// Mirrors `Layout` in `kernels/kv_layout.cl`.
 #[derive(Clone, Copy)]
@@ -56,10 +71,10 @@ impl Layout {
     }
 }
 
-/// Decodes each block to its address. Returns `false`, with nothing done, if the kernel does not apply.
+/// Decodes each block into place. Returns `false`, with nothing done, if the kernel does not apply.
 pub(super) fn decode(
     gpu: &Gpu,
-    blocks: &[(u64, &[u8])],
+    blocks: &[(Block, &[u8])],
     block_bytes: usize,
     format: Format,
     shape: BlockShape,
@@ -73,17 +88,19 @@ pub(super) fn decode(
 }
 
 /// One upload, of the addresses and then the blocks, and one kernel.
-fn decode_piece(gpu: &Gpu, layout: Layout, blocks: &[(u64, &[u8])]) -> Result<()> {
+fn decode_piece(gpu: &Gpu, layout: Layout, blocks: &[(Block, &[u8])]) -> Result<()> {
     let (head, each) = ((blocks.len() * 8).next_multiple_of(ALIGNMENT), layout.encoded_len());
     let len = head + blocks.len() * each;
     let mut upload = gpu.pinned.borrow(len)?;
-    for (index, (address, encoded)) in blocks.iter().enumerate() {
-        upload[index * 8..][..8].copy_from_slice(&address.to_le_bytes());
+    for (index, (block, encoded)) in blocks.iter().enumerate() {
+        upload[index * 8..][..8].copy_from_slice(&block.address().to_le_bytes());
         upload[head + index * each..][..each].copy_from_slice(encoded);
     }
     let (workspace, mut lane) = (upload.device_copy(gpu)?, gpu.lane()?);
     workspace.write(&lane.queue, Extent::contiguous(0, len), &upload[..len])?;
     let (first_block, each) = (workspace.address + head as u64, each as u32);
+    lane.uses(&workspace);
+    blocks.iter().for_each(|(block, _)| lane.uses(&block.slab));
     lane.launch(
         &Variant::new("kv_decode", &[]),
         &[Argument::of(&layout), Argument::of(&workspace.address), Argument::of(&first_block), Argument::of(&each)],
@@ -92,10 +109,10 @@ fn decode_piece(gpu: &Gpu, layout: Layout, blocks: &[(u64, &[u8])]) -> Result<()
     lane.finish()
 }
 
-/// Encodes the block at `address`, if the kernels apply and the format can hold its values.
+/// Encodes a block, if the kernels apply and the format can hold its values.
 pub(super) fn encode(
     gpu: &Gpu,
-    address: u64,
+    block: &Block,
     block_bytes: usize,
     format: Format,
     shape: BlockShape,
@@ -104,12 +121,16 @@ pub(super) fn encode(
     let len = layout.encoded_len();
     let mut download = gpu.pinned.borrow(len)?;
     let (workspace, mut lane) = (download.device_copy(gpu)?, gpu.lane()?);
-    let per_code = 1.0 / ((1 << layout.bits) - 1) as f32;
+    let (address, per_code) = (block.address(), 1.0 / ((1 << layout.bits) - 1) as f32);
     let arguments =
         [Argument::of(&layout), Argument::of(&address), Argument::of(&workspace.address), Argument::of(&per_code)];
-    let kernel = |name| Variant::new(name, &[]).in_file("kv_encode");
-    lane.launch(&kernel("kv_ranges"), &arguments, Grid::covering(layout.groups as usize, MIN_GROUP))?;
-    lane.launch(&kernel("kv_codes"), &arguments[..3], Grid::covering(layout.runs(), MIN_GROUP))?;
+    for (name, arguments, items) in
+        [("kv_ranges", &arguments[..], layout.groups as usize), ("kv_codes", &arguments[..3], layout.runs())]
+    {
+        lane.uses(&workspace);
+        lane.uses(&block.slab);
+        lane.launch(&Variant::new(name, &[]).in_file("kv_encode"), arguments, Grid::covering(items, MIN_GROUP))?;
+    }
     let encoded = &mut download[..len];
     workspace.read(&lane.queue, Extent::contiguous(0, len), encoded)?;
     lane.finish()?;

@@ -5,9 +5,10 @@ use std::sync::{Arc, Mutex};
 
 use super::allocation::{Allocation, Charge};
 use super::driver::{Argument, Buffer, Grid, Queue, Timer};
-use super::error::Result;
+use super::error::{OpenClError, Result};
 use super::gpu::Gpu;
 use super::programs::Variant;
+use super::tuning::MIN_GROUP;
 use crate::sync::lock;
 
 pub(super) struct Equipment {
@@ -65,8 +66,8 @@ pub(super) struct Lane<'a> {
     equipment: Arc<Equipment>,
     busy: bool,
     workspace: Option<Workspace>,
-    /// The shared memory that the next kernel will reach.
-    reached: Vec<usize>,
+    /// The memory that the next kernel will reach, if the driver can be told.
+    reached: Vec<u64>,
     held: Vec<Arc<Allocation>>,
     timers: Vec<(&'static str, Timer)>,
 }
@@ -74,8 +75,8 @@ pub(super) struct Lane<'a> {
 impl Lane<'_> {
     /// Says that the next kernel reaches an allocation, which the caller keeps until the lane has finished.
     pub fn uses(&mut self, allocation: &Allocation) {
-        if self.gpu.shares_memory {
-            self.reached.push(allocation.address as usize);
+        if self.gpu.shares_memory || self.gpu.facts.buffer_addresses {
+            self.reached.push(allocation.address);
         }
     }
 
@@ -100,14 +101,34 @@ impl Lane<'_> {
         Ok(allocation)
     }
 
+    /// Whether a kernel can run in work-groups of `items`, which is known only once it is built.
+    pub fn can_run(&self, variant: &Variant, items: usize) -> Result<bool> {
+        Ok(items <= lock(&*self.gpu.programs.kernel(variant)?).group_items)
+    }
+
+    /// The variant for the largest work-groups that can run, and their size, for a kernel that leaves it open.
+    pub fn widest(&self, variant_for: impl Fn(usize) -> Variant) -> Result<(Variant, usize)> {
+        let usual = self.gpu.tuning.items;
+        let items = if self.can_run(&variant_for(usual), usual)? { usual } else { MIN_GROUP };
+        Ok((variant_for(items), items))
+    }
+
     pub fn launch(&mut self, variant: &Variant, arguments: &[Argument], grid: Grid) -> Result<()> {
         let kernel = self.gpu.programs.kernel(variant)?;
         let mut kernel = lock(&kernel);
-        kernel.set_arguments(arguments)?;
-        if !self.reached.is_empty() {
-            kernel.declare(&self.reached)?;
-            self.reached.clear();
+        if grid.items > kernel.group_items {
+            return Err(OpenClError::Unsupported(format!(
+                "run the kernel {} in work-groups of {}: its driver allows {}",
+                variant.name, grid.items, kernel.group_items
+            )));
         }
+        kernel.set_arguments(arguments)?;
+        match &self.reached[..] {
+            [] => {}
+            reached if self.gpu.shares_memory => kernel.declare_shared(reached)?,
+            reached => kernel.declare_buffers(reached)?,
+        }
+        self.reached.clear();
         self.busy = true;
         if self.timed {
             self.timers.push((variant.name, self.equipment.queue.launch_timed(&kernel, grid)?));

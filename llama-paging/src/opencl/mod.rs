@@ -146,6 +146,9 @@ pub fn enable() -> Result<Device, OpenClError> {
 /// If there is no OpenCL library or no usable device. The error says why each device was refused.
 pub fn enable_with(options: &Options) -> Result<Device, OpenClError> {
     static OPEN: Mutex<Vec<(Options, Device)>> = Mutex::new(Vec::new());
+    if let Some(reason) = llama_paging_sys::UNPATCHED {
+        return Err(OpenClError::NoDevice(format!("this build has stock llama.cpp: {reason}")));
+    }
     let mut open = lock(&OPEN);
     if open.iter().any(|(_, device)| device.registration.gpu().is_inherited()) {
         return Err(OpenClError::NoDevice("OpenCL was in use when this process was forked".to_owned()));

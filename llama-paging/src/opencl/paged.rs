@@ -237,14 +237,15 @@ impl Paged {
         }
     }
 
-    /// The device's addresses of committed blocks, if it is to run their codec and each is in one piece.
-    fn codec_addresses(&self, blocks: impl Iterator<Item = Extent>) -> Result<Option<Vec<u64>>> {
+    /// Where committed blocks are, if the device is to run their codec and each is in one piece.
+    fn codec_blocks(&self, blocks: impl Iterator<Item = Extent>) -> Result<Option<Vec<kv_codec::Block>>> {
         // With shared memory no bus is in the way, and the CPU is free while the device computes.
         let suits = |block: Extent, part: &Extent| !self.gpu.shares_memory && part.strips == 1 && part.len == block.len;
         let parts: Option<Vec<_>> =
             blocks.map(|block| self.parts(block).next().filter(|(_, part)| suits(block, part))).collect();
-        let address = |(slab, part): (usize, Extent)| Ok(self.allocation(slab)?.address + part.offset as u64);
-        parts.map(|parts| parts.into_iter().map(address).collect()).transpose()
+        let block =
+            |(slab, part): (_, Extent)| Ok(kv_codec::Block { slab: self.allocation(slab)?, offset: part.offset });
+        parts.map(|parts| parts.into_iter().map(block).collect()).transpose()
     }
 
     /// Transposed values have no table, so a block of them that holds no token has to hold zeros.
@@ -348,14 +349,14 @@ impl Memory for Paged {
     }
 
     fn write_encoded(&self, blocks: &[(Extent, &[u8])], format: Format, shape: BlockShape) -> PagerResult<bool> {
-        let addresses = self.codec_addresses(blocks.iter().map(|(block, _)| *block))?;
-        let Some((addresses, (first, _))) = addresses.zip(blocks.first()) else { return Ok(false) };
-        let addressed: Vec<_> = addresses.into_iter().zip(blocks.iter().map(|(_, encoded)| *encoded)).collect();
-        Ok(kv_codec::decode(&self.gpu, &addressed, first.len, format, shape)?)
+        let targets = self.codec_blocks(blocks.iter().map(|(block, _)| *block))?;
+        let Some((targets, (first, _))) = targets.zip(blocks.first()) else { return Ok(false) };
+        let work: Vec<_> = targets.into_iter().zip(blocks.iter().map(|(_, encoded)| *encoded)).collect();
+        Ok(kv_codec::decode(&self.gpu, &work, first.len, format, shape)?)
     }
 
     fn read_encoded(&self, block: Extent, format: Format, shape: BlockShape) -> PagerResult<Option<Vec<u8>>> {
-        let Some(addresses) = self.codec_addresses([block].into_iter())? else { return Ok(None) };
-        Ok(kv_codec::encode(&self.gpu, addresses[0], block.len, format, shape)?)
+        let Some(sources) = self.codec_blocks([block].into_iter())? else { return Ok(None) };
+        Ok(kv_codec::encode(&self.gpu, &sources[0], block.len, format, shape)?)
     }
 }

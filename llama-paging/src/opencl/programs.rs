@@ -62,6 +62,7 @@ fn include(file: &str, source: &mut String) -> Result<()> {
 pub(super) struct Programs {
     context: Arc<Context>,
     style: Style,
+    pub group_items: usize,
     /// Tells this device and driver from others that share the folder.
     seed: u64,
     folder: Option<PathBuf>,
@@ -71,7 +72,14 @@ pub(super) struct Programs {
 impl Programs {
     pub fn new(context: &Arc<Context>, facts: &Facts, style: Style, folder: Option<PathBuf>) -> Self {
         let seed = XxHash3_64::oneshot(format!("{}\n{}\n{}", facts.platform, facts.name, facts.driver).as_bytes());
-        Self { context: context.clone(), style, seed, folder, kernels: Mutex::default() }
+        Self {
+            context: context.clone(),
+            style,
+            group_items: facts.group_items,
+            seed,
+            folder,
+            kernels: Mutex::default(),
+        }
     }
 
     pub fn kernel(&self, variant: &Variant) -> Result<Arc<Mutex<Kernel>>> {
@@ -79,7 +87,9 @@ impl Programs {
             return Ok(kernel.clone());
         }
         // Other threads go on launching meanwhile. Should two build the same variant, one result is dropped.
-        let kernel = self.program(variant.file, &variant.source(self.style)?)?.kernel(variant.name)?;
+        let mut kernel =
+            self.program(variant.file, &variant.source(self.style)?)?.kernel(&self.context, variant.name)?;
+        kernel.group_items = kernel.group_items.min(self.group_items);
         Ok(lock(&self.kernels).entry(*variant).or_insert_with(|| Arc::new(Mutex::new(kernel))).clone())
     }
 

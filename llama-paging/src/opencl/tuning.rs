@@ -1,6 +1,7 @@
 //! How kernels are shaped for a device, from its limits.
 
-use super::driver::{Facts, PAGE};
+use super::driver::Facts;
+use crate::os::io_alignment;
 
 /// Every kernel can run in work-groups of this size.
 pub(super) const MIN_GROUP: usize = 64;
@@ -22,7 +23,7 @@ pub(super) enum Style {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Tuning {
     pub style: Style,
-    /// The size of a work-group, where a kernel leaves it open.
+    /// The size of a work-group, where a kernel leaves it open and can run so many items.
     pub items: usize,
     pub has_tiles: bool,
     pub compute_units: usize,
@@ -43,7 +44,7 @@ impl Tuning {
             items: if facts.group_items >= 128 { 128 } else { MIN_GROUP },
             has_tiles: facts.group_items >= 256 && facts.local_bytes >= TILE_LOCAL_BYTES,
             compute_units: facts.compute_units,
-            granule: if facts.nvidia_generation > 0 { 2 << 20 } else { PAGE },
+            granule: if facts.nvidia_generation > 0 { 2 << 20 } else { io_alignment() },
         }
     }
 

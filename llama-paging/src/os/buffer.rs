@@ -2,7 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 
-use super::{ALIGNMENT, HUGE_PAGE, Mapping, page_size};
+use super::{HUGE_PAGE, Mapping, io_alignment, page_size};
 use crate::error::Result;
 
 /// Zeroed bytes, fit for direct I/O. A `Vec` would leave freed memory with the allocator.
@@ -13,7 +13,8 @@ pub(crate) struct Buffer {
 
 impl Buffer {
     pub fn new(len: usize) -> Result<Self> {
-        let mapping = Mapping::new(len, if len >= HUGE_PAGE { HUGE_PAGE } else { page_size() })?;
+        let mapping = Mapping::reserve(len, if len >= HUGE_PAGE { HUGE_PAGE } else { page_size() })?;
+        mapping.pages.commit(0..mapping.pages.len)?;
         if len >= HUGE_PAGE {
             mapping.pages.set_huge(0..len - len % HUGE_PAGE, true);
         }
@@ -34,12 +35,12 @@ impl Buffer {
     /// The bytes, and what follows them up to a whole number of I/O blocks.
     pub fn padded(&self) -> &[u8] {
         // SAFETY: the mapping is whole pages, which are whole I/O blocks, and it lives as long as `self`.
-        unsafe { std::slice::from_raw_parts(self.mapping.pages.base, self.len.next_multiple_of(ALIGNMENT)) }
+        unsafe { std::slice::from_raw_parts(self.mapping.pages.base, self.len.next_multiple_of(io_alignment())) }
     }
 
     pub fn padded_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `padded`, and `self` is borrowed exclusively.
-        unsafe { std::slice::from_raw_parts_mut(self.mapping.pages.base, self.len.next_multiple_of(ALIGNMENT)) }
+        unsafe { std::slice::from_raw_parts_mut(self.mapping.pages.base, self.len.next_multiple_of(io_alignment())) }
     }
 }
 

@@ -1,216 +1,205 @@
 //! Files with direct I/O where it is to be had, and that leave nothing in the page cache.
 
-use std::fs::{self, DirBuilder, OpenOptions};
+use std::ffi::OsString;
 use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::ManuallyDrop;
-use std::os::fd::{AsRawFd, BorrowedFd};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::path::Path;
 use std::time::SystemTime;
 
-use rustix::fs::{FlockOperation, flock};
+pub(crate) use std::fs::remove_file;
 
-use super::{Process, process};
+pub use super::system::files::BorrowedFile;
+use super::system::files::{File, refusal};
+pub(crate) use super::system::files::{
+    borrow, borrow_descriptor, create_private_folder, escape_name, into_descriptor, path_of, rename, reopen,
+    sync_folder, unescape_name,
+};
+use super::{Buffer, page_size};
 
-pub(crate) use std::fs::{remove_file, rename};
-
-/// Every offset, address and length in a read or write is a multiple of this, as direct I/O needs.
+/// Every offset, address and length in a read or write is a multiple of this.
 pub const ALIGNMENT: usize = 4096;
+pub(crate) const MAX_IO_ALIGNMENT: usize = 16 << 10;
 
-pub(crate) fn create_private_folder(folder: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(folder)
+/// What direct I/O needs. Where Android has pages of 16 KiB so have its file systems, and f2fs silently buffers a
+/// transfer that is aligned to less.
+pub(crate) fn io_alignment() -> usize {
+    page_size().clamp(ALIGNMENT, MAX_IO_ALIGNMENT)
 }
 
-pub(crate) fn list_folder(folder: &Path) -> io::Result<Vec<std::ffi::OsString>> {
-    fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name())).collect()
+pub(crate) fn list_folder(folder: &Path) -> io::Result<Vec<OsString>> {
+    std::fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name())).collect()
 }
 
-pub(crate) fn sync_folder(folder: &Path) -> io::Result<()> {
-    fs::File::open(folder)?.sync_all()
+/// Why the system would not make a direct transfer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Refusal {
+    /// Some file systems accept direct I/O when a file is opened, and refuse it at the first transfer.
+    File,
+    /// The kernel cannot pin the memory, as that which Mali's driver shares with the CPU.
+    Memory,
 }
 
 pub(crate) struct UncachedFile {
-    file: ManuallyDrop<fs::File>,
-    locked_by: OnceLock<Process>,
+    file: File,
+    alignment: usize,
+    is_in_memory: bool,
 }
 
 impl UncachedFile {
-    /// Opens a file a second time, for reading. Also gives its path, if the system tells.
-    pub fn reopen(file: BorrowedFd<'_>) -> io::Result<(Self, Option<PathBuf>)> {
-        // A duplicate would share its flags with llama.cpp's descriptor, so it has to stay buffered.
-        let link = PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
-        let reopened = match fs::File::open(&link) {
-            Ok(reopened) => Self::direct(reopened),
-            Err(_) => Self::buffered(file.try_clone_to_owned()?.into()),
-        };
-        Ok((reopened, fs::read_link(&link).ok()))
+    fn new(file: File) -> Self {
+        Self { alignment: io_alignment(), is_in_memory: file.is_in_memory(), file }
+    }
+
+    /// Opens a file a second time, for reading.
+    pub fn reopen(file: BorrowedFile<'_>) -> io::Result<Self> {
+        File::reopen(file).map(Self::new)
     }
 
     pub fn create_unnamed(folder: &Path) -> io::Result<Self> {
-        Ok(Self::direct(tempfile::tempfile_in(folder)?))
+        File::create_unnamed(folder).map(Self::new)
     }
 
     pub fn open(path: &Path, create: bool) -> io::Result<Self> {
-        let mut options = OpenOptions::new();
-        options.read(true).write(true).create(create).mode(0o600).custom_flags(libc::O_NOFOLLOW);
-        Ok(Self::direct(options.open(path)?))
+        File::open(path, create).map(Self::new)
     }
 
-    fn buffered(file: fs::File) -> Self {
-        Self { file: ManuallyDrop::new(file), locked_by: OnceLock::new() }
-    }
-
-    fn direct(file: fs::File) -> Self {
-        system::set_direct(&file, true);
-        Self::buffered(file)
-    }
-
-    /// Some file systems accept direct I/O when a file is opened, and refuse it at the first transfer.
-    fn transfer(&self, mut call: impl FnMut() -> rustix::io::Result<usize>) -> io::Result<usize> {
-        match rustix::io::retry_on_intr(&mut call) {
-            Err(rustix::io::Errno::INVAL) => {
-                system::set_direct(&self.file, false);
-                Ok(rustix::io::retry_on_intr(call)?)
-            }
-            result => Ok(result?),
+    fn transfer(&self, mut call: impl FnMut() -> io::Result<usize>) -> io::Result<usize> {
+        match call() {
+            Err(error) if refusal(&error) == Some(Refusal::File) => self.file.stop_direct().and_then(|()| call()),
+            result => result,
         }
     }
 
-    // Other file systems silently ignore the request, so the cache is emptied after every transfer. That costs
-    // next to nothing when the transfer was direct.
     pub fn read_at(&self, parts: &mut [IoSliceMut<'_>], offset: u64) -> io::Result<usize> {
-        let len = self.transfer(|| rustix::io::preadv(&*self.file, parts, offset))?;
-        system::drop_cache(&self.file, offset, len as u64);
-        Ok(len)
+        // Blocks that were stored under smaller pages lie at any multiple of `ALIGNMENT`.
+        let bits = parts.iter().fold(offset as usize, |bits, part| bits | part.as_ptr().addr() | part.len());
+        if bits.is_multiple_of(self.alignment) {
+            match self.transfer(|| self.file.read_at(parts, offset)) {
+                Err(error) if refusal(&error) == Some(Refusal::Memory) => {}
+                result => return result,
+            }
+        }
+        self.read_through_buffer(parts, offset)
+    }
+
+    fn read_through_buffer(&self, parts: &mut [IoSliceMut<'_>], offset: u64) -> io::Result<usize> {
+        let (skip, wanted) = (offset as usize % self.alignment, parts.iter().map(|part| part.len()).sum::<usize>());
+        let mut buffer = Buffer::new((skip + wanted).next_multiple_of(self.alignment)).map_err(io::Error::other)?;
+        let len = self.transfer(|| self.file.read_at(&mut [IoSliceMut::new(&mut buffer)], offset - skip as u64))?;
+        io::Read::read_vectored(&mut &buffer[skip.min(len)..len], parts)
     }
 
     pub fn write_at(&self, parts: &[IoSlice<'_>], offset: u64) -> io::Result<usize> {
-        let len = self.transfer(|| rustix::io::pwritev(&*self.file, parts, offset))?;
-        system::write_back(&self.file, offset, len as u64)?;
-        system::drop_cache(&self.file, offset, len as u64);
-        Ok(len)
+        match self.transfer(|| self.file.write_at(parts, offset)) {
+            Err(error) if refusal(&error) == Some(Refusal::Memory) => {
+                let mut buffer = Buffer::new(parts.iter().map(|part| part.len()).sum()).map_err(io::Error::other)?;
+                let len = io::Write::write_vectored(&mut &mut buffer[..], parts)?;
+                self.transfer(|| self.file.write_at(&[IoSlice::new(&buffer[..len])], offset))
+            }
+            result => result,
+        }
     }
 
     pub fn sync(&self) -> io::Result<()> {
-        self.file.sync_data()
+        self.file.as_std().sync_data()
     }
 
     pub fn punch_hole(&self, offset: u64, len: u64) -> io::Result<()> {
-        system::punch_hole(&self.file, offset, len)
+        self.file.punch_hole(offset, len)
     }
 
     pub fn drop_cache(&self) {
-        system::drop_cache(&self.file, 0, 0);
+        self.file.drop_cache();
     }
 
     pub fn stamp(&self) -> io::Result<(u64, SystemTime)> {
-        let metadata = self.file.metadata()?;
+        let metadata = self.file.as_std().metadata()?;
         Ok((metadata.len(), metadata.modified()?))
     }
 
     pub fn try_lock(&self) -> io::Result<bool> {
-        match flock(&*self.file, FlockOperation::NonBlockingLockExclusive) {
-            Ok(()) => {
-                if self.locked_by.set(Process::current()).is_ok() {
-                    process::close_in_children(self.file.as_raw_fd());
-                }
-                Ok(true)
-            }
-            Err(rustix::io::Errno::WOULDBLOCK) => Ok(false),
-            Err(error) => Err(error.into()),
-        }
+        self.file.try_lock()
     }
 
     pub fn is_in_memory(&self) -> bool {
-        system::is_in_memory(&self.file)
+        self.is_in_memory
+    }
+
+    pub fn is_direct(&self) -> bool {
+        self.file.is_direct() && !self.is_in_memory
     }
 }
 
-impl Drop for UncachedFile {
-    fn drop(&mut self) {
-        match self.locked_by.get() {
-            // The descriptor was closed as this process was forked.
-            Some(owner) if owner.is_ancestor() => return,
-            Some(_) => {
-                // Closing is not enough while a child that is about to `exec` still has a copy.
-                let _ = flock(&*self.file, FlockOperation::Unlock);
-                process::keep_in_children(self.file.as_raw_fd());
-            }
-            None => {}
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A folder on the disk that has the build, since the system's own may be in RAM.
+    fn folder() -> tempfile::TempDir {
+        tempfile::tempdir_in(std::env::current_exe().unwrap().parent().unwrap()).unwrap()
+    }
+
+    fn file_of(len: usize) -> (UncachedFile, Vec<u8>, tempfile::TempDir) {
+        let (folder, data) = (folder(), (0..len).map(|i| (i % 251) as u8).collect::<Vec<_>>());
+        std::fs::write(folder.path().join("data"), &data).unwrap();
+        (UncachedFile::open(&folder.path().join("data"), false).unwrap(), data, folder)
+    }
+
+    #[test]
+    fn blocks_that_are_aligned_to_smaller_pages_are_read_directly() {
+        let (file, data, _folder) = file_of(11 * ALIGNMENT);
+        let (file, mut out) =
+            (UncachedFile { alignment: MAX_IO_ALIGNMENT, ..file }, Buffer::new(4 * ALIGNMENT).unwrap());
+        for offset in (0..13).map(|block| block * ALIGNMENT) {
+            let (first, second) = out[ALIGNMENT..].split_at_mut(ALIGNMENT);
+            let len = file.read_at(&mut [IoSliceMut::new(first), IoSliceMut::new(second)], offset as u64).unwrap();
+            let rest = &data[offset.min(data.len())..];
+            assert!(out[ALIGNMENT..][..len] == rest[..rest.len().min(3 * ALIGNMENT)], "at {offset}");
         }
-        // SAFETY: the file is not used again.
-        unsafe { ManuallyDrop::drop(&mut self.file) };
-    }
-}
-
-#[cfg(any(target_os = "linux", target_os = "android"))]
-mod system {
-    use std::fs::File;
-    use std::io;
-    use std::num::NonZeroU64;
-
-    use rustix::fs::{Advice, FallocateFlags, OFlags, fadvise, fallocate, fcntl_setfl, fstatfs};
-
-    /// A refusal leaves the file buffered, which works too. Read-ahead would only fill the cache.
-    pub fn set_direct(file: &File, on: bool) {
-        let _ = fcntl_setfl(file, if on { OFlags::DIRECT } else { OFlags::empty() });
-        let _ = fadvise(file, 0, None, Advice::Random);
+        assert!(file.is_direct());
     }
 
-    /// A length of zero means the rest of the file.
-    pub fn drop_cache(file: &File, offset: u64, len: u64) {
-        let _ = fadvise(file, offset, NonZeroU64::new(len), Advice::DontNeed);
-    }
-
-    /// Waits until a buffered write has left the cache's dirty list, so that it can be dropped.
+    /// Wine takes any transfer on an unbuffered handle.
     #[cfg(target_os = "linux")]
-    pub fn write_back(file: &File, offset: u64, len: u64) -> io::Result<()> {
-        use std::os::fd::AsRawFd;
-        let flags = libc::SYNC_FILE_RANGE_WAIT_BEFORE | libc::SYNC_FILE_RANGE_WRITE | libc::SYNC_FILE_RANGE_WAIT_AFTER;
-        // SAFETY: the descriptor is open, and the call touches no memory of ours.
-        match unsafe { libc::sync_file_range(file.as_raw_fd(), offset as _, len as _, flags) } {
-            0 => Ok(()),
-            _ => file.sync_data(),
-        }
+    #[test]
+    fn a_refused_transfer_is_buffered_and_reported() {
+        let (file, data, folder) = file_of(io_alignment());
+        assert!(file.is_direct());
+        assert_eq!(file.write_at(&[IoSlice::new(b"odd")], 1).unwrap(), 3);
+        assert!(!file.is_direct());
+        assert_eq!(std::fs::read(folder.path().join("data")).unwrap(), [&data[..1], b"odd", &data[4..]].concat());
     }
 
-    #[cfg(target_os = "android")]
-    pub fn write_back(file: &File, _offset: u64, _len: u64) -> io::Result<()> {
-        file.sync_data()
+    /// Secret memory stands in for a driver's: the kernel pins neither.
+    #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+    #[test]
+    fn memory_that_the_kernel_cannot_pin_is_read_into_and_written_from() {
+        let (file, data, folder) = file_of(2 * ALIGNMENT);
+        // SAFETY: the mapping is new, and is never unmapped.
+        let secret = unsafe {
+            let descriptor = libc::syscall(libc::SYS_memfd_secret, 0) as i32;
+            assert!(descriptor >= 0, "memfd_secret: {}", io::Error::last_os_error());
+            assert_eq!(libc::ftruncate(descriptor, ALIGNMENT as i64), 0);
+            let access = libc::PROT_READ | libc::PROT_WRITE;
+            let start = libc::mmap(std::ptr::null_mut(), ALIGNMENT, access, libc::MAP_SHARED, descriptor, 0);
+            assert_ne!(start, libc::MAP_FAILED);
+            std::slice::from_raw_parts_mut(start.cast::<u8>(), ALIGNMENT)
+        };
+        let refused = file.file.read_at(&mut [IoSliceMut::new(secret)], 0).unwrap_err();
+        assert_eq!(refused.raw_os_error(), Some(libc::EFAULT));
+
+        assert_eq!(file.read_at(&mut [IoSliceMut::new(secret)], ALIGNMENT as u64).unwrap(), ALIGNMENT);
+        assert_eq!(file.write_at(&[IoSlice::new(secret)], 0).unwrap(), ALIGNMENT);
+        assert_eq!(std::fs::read(folder.path().join("data")).unwrap(), data[ALIGNMENT..].repeat(2));
+        assert!(file.is_direct());
     }
 
-    pub fn punch_hole(file: &File, offset: u64, len: u64) -> io::Result<()> {
-        Ok(fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, offset, len)?)
-    }
-
-    pub fn is_in_memory(file: &File) -> bool {
-        const TMPFS_AND_RAMFS: [u32; 2] = [0x0102_1994, 0x8584_58f6];
-        fstatfs(file).is_ok_and(|found| TMPFS_AND_RAMFS.contains(&(found.f_type as u32)))
-    }
-}
-
-#[cfg(not(any(target_os = "linux", target_os = "android")))]
-mod system {
-    use std::fs::File;
-    use std::io;
-
-    pub fn set_direct(_file: &File, _on: bool) {
-        #[cfg(target_vendor = "apple")]
-        let _ = rustix::fs::fcntl_nocache(_file, _on);
-    }
-
-    pub fn drop_cache(_file: &File, _offset: u64, _len: u64) {}
-
-    pub fn write_back(_file: &File, _offset: u64, _len: u64) -> io::Result<()> {
-        Ok(())
-    }
-
-    pub fn punch_hole(_file: &File, _offset: u64, _len: u64) -> io::Result<()> {
-        Err(io::ErrorKind::Unsupported.into())
-    }
-
-    pub fn is_in_memory(_file: &File) -> bool {
-        false
+    #[test]
+    fn a_lock_keeps_out_other_locks_and_no_reader() {
+        let (file, data, folder) = file_of(io_alignment());
+        let (path, other) = (folder.path().join("data"), |path: &Path| UncachedFile::open(path, false).unwrap());
+        assert!(file.try_lock().unwrap() && !other(&path).try_lock().unwrap());
+        assert_eq!(std::fs::read(&path).unwrap(), data);
+        drop(file);
+        assert!(other(&path).try_lock().unwrap());
     }
 }

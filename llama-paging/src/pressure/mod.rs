@@ -20,7 +20,7 @@
 //!
 //! | source | use |
 //! |---|---|
-//! | systemd's `MEMORY_PRESSURE_WATCH` | one step for each event; replaces PSI, and `/dev/null` turns PSI off |
+//! | systemd's `MEMORY_PRESSURE_WATCH` | one step for each event; replaces PSI, and `/dev/null` turns PSI off. One that names another service's cgroup is ignored |
 //! | PSI, of the system and of a limited cgroup v2 | one step for each 2 s in which tasks stalled for 150 ms |
 //! | the limits of the process's cgroup and its ancestors, v1 or v2 | keeps a tenth of the limit free, at most 512 MiB, and what others will take in 60 ms at their rate |
 //! | `MemAvailable` | the same, for the whole machine |
@@ -31,6 +31,13 @@
 //! timeout, in the background, while it holds the budget down, and where no event would come in
 //! time: with none of the first three sources, or under a cgroup v2 `memory.max` with no
 //! `memory.high`. There it looks more often the less memory is free.
+//!
+//! # Signals on Windows, macOS and iOS
+//!
+//! | source | use |
+//! |---|---|
+//! | Windows' low-memory notification, Apple's memory pressure source | one step at once, and one for each 2 s that it lasts |
+//! | on Windows, available RAM, the limits of the process's job, and the commit limit if there is no page file | as for `MemAvailable`, by a timer |
 
 mod growth;
 mod policy;

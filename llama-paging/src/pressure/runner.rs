@@ -10,7 +10,7 @@ use super::policy::{Decision, Observation, Policy, Signal};
 use super::sources::{SLOWEST_LOOK, Sources};
 use crate::layout::{Footprint, Pool};
 use crate::os::threads;
-use crate::os::watch::{self, Watch};
+use crate::os::watch::Watch;
 use crate::{EvictReport, Pager, PagerError};
 
 /// Reclaim can send thousands of events a second. They are taken no more often than this.
@@ -60,7 +60,7 @@ impl Runner {
             let look = look.map(|look| if self.policy.is_asleep() { SLOWEST_LOOK } else { look });
             let timeout = decision.wake_in.into_iter().chain(look).min();
             let waiting = Instant::now();
-            let events = watch::wait(&mut self.bell, &mut self.sources.watches, timeout)?;
+            let events = self.sources.wait(&mut self.bell, timeout)?;
             if !events.is_empty() {
                 threads::sleep(EVENT_PACE.saturating_sub(waiting.elapsed()));
             }

@@ -55,7 +55,7 @@ impl State {
     pub(super) fn look_ahead(&mut self) -> bool {
         let totals = self.table.totals();
         let paused = self.evictions.is_running() || self.turns.any_making_room() || self.activity.closed;
-        if paused || (totals.absent + totals.unfilled == 0 && self.queue.next_prefetch().is_none()) {
+        if paused || (totals.lacking() + totals.unfilled == 0 && self.queue.next_prefetch().is_none()) {
             return false;
         }
         let Self { passes, table, queue, .. } = self;
@@ -92,7 +92,7 @@ impl State {
     /// Whether restores are queued or running, or more can be admitted.
     pub(super) fn is_restoring(&self) -> bool {
         let can_admit = || {
-            let is_lacking = self.table.totals().absent > 0 || self.queue.next_prefetch().is_some();
+            let is_lacking = self.table.totals().lacking() > 0 || self.queue.next_prefetch().is_some();
             is_lacking && self.next_to_admit().is_some()
         };
         self.table.totals().unfilled > 0 || self.queue.running() > 0 || (!self.activity.closed && can_admit())
@@ -164,13 +164,14 @@ impl Mover<'_, '_> {
 impl Engine {
     /// Queues all that `pool` lacks, in forward-pass order, as far as the budget allows. Experts come
     /// last, the most used first. Rows of an embedding table are left until they are looked up, unless there is a GPU:
-    /// it makes a token in little more time than flash takes for a row.
+    /// it makes a token in little more time than flash takes for a row. A projector is left until it is used.
     pub fn prefetch(self: &Arc<Self>, pool: Pool) {
         self.follow_system_room();
         let mut state = self.lock();
         let table = &state.table;
         let has_gpu = table.entries().any(|entry| entry.region.capabilities.is_llama_gpu());
-        let wanted = table.iter().filter(|(_, part, unit)| is_absent(unit) && (has_gpu || part.kind != Kind::Lookup));
+        let is_wanted = |kind| kind != Kind::Projector && (has_gpu || kind != Kind::Lookup);
+        let wanted = table.iter().filter(|(_, part, unit)| is_absent(unit) && is_wanted(part.kind));
         let mut wanted: Vec<_> = wanted
             .filter(|(id, ..)| pool.holds(table.region(id.region).capabilities.place))
             .map(|(id, part, unit)| {

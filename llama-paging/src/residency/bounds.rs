@@ -27,7 +27,8 @@ impl State {
     pub(super) fn runs_on_card_alone(&self) -> bool {
         let mut caches = self.table.entries().filter(|entry| entry.region.is_kv()).peekable();
         let on_card = caches.peek().is_some() && caches.all(|entry| entry.region.capabilities.place == Place::Card);
-        on_card && self.table.entries().all(|entry| self.table.is_resident(entry.region.id)) && !self.is_over_bound()
+        let mut for_text = self.table.entries().filter(|entry| !entry.region.is_projector());
+        on_card && for_text.all(|entry| self.table.is_resident(entry.region.id)) && !self.is_over_bound()
     }
 
     /// Fails unless the app's budgets can run a batch with these compute buffers.

@@ -114,7 +114,9 @@ impl Mover<'_, '_> {
     pub fn commit_empty(&mut self, ids: &[UnitId]) -> Result<()> {
         for batch in self.batches(ids) {
             self.commit(&batch, Fill::Zeros)?;
-            batch.ids.iter().for_each(|id| self.table.update(&id.alone(), |unit| unit.residence = Residence::Resident));
+            for id in &batch.ids {
+                self.table.update(&id.alone(), |unit| (unit.residence, unit.is_blank) = (Residence::Resident, true));
+            }
         }
         Ok(())
     }
@@ -179,10 +181,22 @@ impl Mover<'_, '_> {
         self.contexts.set_bytes(context, bytes);
     }
 
-    /// Frees what holds no unit and is not in use: spare KV, compute buffers, work spaces and retired blobs.
+    /// Empties the blocks that were committed only so that they could be read. Returns whether there were any.
+    fn empty_blank_blocks(&mut self) -> bool {
+        let regions = self.table.entries().map(|entry| &entry.region);
+        let faulting = regions.filter(|region| region.is_kv() && region.capabilities.empty_blocks_fault);
+        let all: Vec<_> = faulting.map(|region| region.all_units()).collect();
+        let is_unwanted = |unit: &Unit| unit.is_blank && unit.usage.claims == 0 && unit.used_cells == 0;
+        let blank = all.iter().flat_map(|units| self.table.select(units, is_unwanted));
+        let blank: Vec<_> = blank.filter(|&id| self.table.is_idle(id)).collect();
+        self.empty(&blank, Release::Emptied);
+        !blank.is_empty()
+    }
+
+    /// Frees what holds nothing and is not in use: spare and blank KV, compute buffers, work spaces and retired blobs.
     /// Returns whether there was any.
     pub fn release_idle_memory(&mut self) -> bool {
-        let had_spare = self.trim();
+        let had_spare = self.trim() | self.empty_blank_blocks();
         let (contexts, workspaces, retired) =
             (self.contexts.with_idle_buffers(), self.staging.take_idle(), self.staging.take_retired(usize::MAX));
         let any = !(contexts.is_empty() && workspaces.is_empty() && retired.is_empty());

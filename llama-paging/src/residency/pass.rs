@@ -65,7 +65,9 @@ pub(crate) struct Pass {
 impl Engine {
     /// `needs` are sorted by step.
     pub fn begin_pass(self: &Arc<Self>, needs: &[Need], kind: PassKind) -> Result<Pass> {
-        let (progress, mut state) = (Progress::new(needs), self.lock());
+        let mut state = self.lock();
+        let faults = |need: &Need| state.table.region(need.units.region).capabilities.empty_blocks_fault;
+        let progress = Progress::new(needs, faults);
         if kind != PassKind::Transfer {
             state.check_budgets(Footprint::default())?;
             state.choose_what_stays(needs);
@@ -394,7 +396,7 @@ impl State {
 /// Drops the copies of what a met need is about to write, and warms the experts or rows that it reads.
 fn note_use(need: &Need, now: f64, table: &mut UnitTable) {
     if need.write {
-        if table[&need.units].iter().any(Unit::has_copy) {
+        if table[&need.units].iter().any(|unit| unit.has_copy() || unit.is_blank) {
             table.update(&need.units, Unit::drop_copies);
         }
     } else if !need.undecided && matches!(need.kind(table), Kind::Expert | Kind::Lookup) {

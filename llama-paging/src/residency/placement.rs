@@ -45,7 +45,7 @@ impl Member<'_> {
 impl State {
     /// Describes the dense weights and KV for which `include` holds. Each layer is a stage.
     fn inventory(&self, compress: bool, include: impl Fn(UnitId) -> bool) -> Inventory {
-        let units = self.table.iter().filter(|&(id, part, _)| !part.is_sparse() && include(id));
+        let units = self.table.iter().filter(|&(id, part, _)| part.is_used_by_every_token() && include(id));
         let mut units: Vec<_> =
             units.filter_map(|(id, part, unit)| Some(Member { id, part, unit, tier: unit.tier()? })).collect();
         // Within a layer, the first weights are needed before the KV.
@@ -81,20 +81,23 @@ impl State {
         Item { now: first.tier, compressed_bytes: may_compress.then_some(compressed), ..item }
     }
 
-    /// Looked-up rows, then experts from the coldest: about `bytes` of them.
-    fn sparse_victims(&self, pool: Pool, bytes: u64) -> Vec<(UnitId, Move)> {
-        let held = self
-            .table
-            .iter()
-            .filter(|&(id, part, unit)| part.is_sparse() && unit.is_committed() && self.table.is_idle(id));
+    /// Projectors, looked-up rows, then experts from the coldest: about `bytes` of them.
+    fn first_victims(&self, pool: Pool, bytes: u64) -> Vec<(UnitId, Move)> {
+        let held = self.table.iter().filter(|&(id, part, unit)| {
+            !part.is_used_by_every_token() && unit.is_committed() && self.table.is_idle(id)
+        });
         let mut held: Vec<_> = held
             .filter(|(id, _, unit)| unit.on_flash() && pool.holds(self.table.region(id.region).capabilities.place))
-            .map(|(id, part, unit)| (part.kind == Kind::Expert, unit.usage.heat.to_bits(), Reverse(id)))
+            .map(|(id, part, unit)| {
+                (part.is_sparse(), part.kind == Kind::Expert, unit.usage.heat.to_bits(), Reverse(id))
+            })
             .collect();
         held.sort_unstable();
         let (mut moves, mut total) = (Vec::new(), 0);
-        for (_, _, Reverse(id)) in held {
-            if total >= bytes {
+        let allocation = |id: UnitId| (id.region, self.table.part(id).allocation);
+        for (is_sparse, .., Reverse(id)) in held {
+            let shares_memory = moves.last().is_some_and(|&(last, _)| !is_sparse && allocation(last) == allocation(id));
+            if total >= bytes && !shares_memory {
                 break;
             }
             total += self.table.part(id).bytes();
@@ -106,9 +109,9 @@ impl State {
     /// The moves that should bring what `pool` holds down to `target`.
     pub(super) fn plan_moves(&self, pool: Pool, target: u64, routes: Routes) -> Vec<(UnitId, Move)> {
         let excess = self.held()[pool].saturating_sub(target);
-        let sparse = self.sparse_victims(pool, excess);
-        if !sparse.is_empty() {
-            return sparse;
+        let first = self.first_victims(pool, excess);
+        if !first.is_empty() {
+            return first;
         }
         let move_of = |id| self.move_out_of(pool, routes.offload, id);
         let can_move = |id: UnitId| {

@@ -1,10 +1,11 @@
 //! Statistics and the memory map.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use super::{Engine, State};
-use crate::layout::Pool;
+use crate::layout::{Kind, Layer, Pool};
 use crate::planner::Tier;
 use crate::stats::{LayerMap, Stats, TimelineSpan};
 
@@ -14,6 +15,7 @@ impl State {
         Stats {
             resident_bytes: self.resident()[Pool::Total],
             weight_bytes: self.table.resident_bytes(|region| !region.is_kv()),
+            projector_bytes: self.table.resident_bytes(|region| region.is_projector()),
             kv_bytes: self.table.resident_bytes(|region| region.is_kv()) - spare[Pool::Total],
             compressed_bytes: self.compressed_bytes(),
             scratch_bytes: scratch[Pool::Total] + self.staging.bytes(),
@@ -28,6 +30,7 @@ impl State {
             bytes_written: self.costs.bytes_written,
             stalled: self.costs.stalled,
             read_bytes_per_second: self.costs.read_rate(),
+            buffered_files: Vec::new(),
         }
     }
 
@@ -35,7 +38,8 @@ impl State {
         let mut layers = BTreeMap::<_, (u64, u64, BTreeMap<_, Tier>)>::new();
         for (id, part, unit) in self.table.iter() {
             let Some(tier) = unit.tier() else { continue };
-            let (resident, total, blocks) = layers.entry(part.layer).or_default();
+            let layer = if part.kind == Kind::Projector { Layer::Input } else { part.layer };
+            let (resident, total, blocks) = layers.entry(layer).or_default();
             if let Some(block) = part.kv() {
                 let furthest = blocks.entry((id.region, block.position)).or_default();
                 *furthest = tier.max(*furthest);
@@ -62,6 +66,16 @@ impl Engine {
         stats.resident_bytes =
             stats.weight_bytes + stats.kv_bytes + stats.compressed_bytes + stats.scratch_bytes + stats.page_cache_bytes;
         stats
+    }
+
+    /// The files are asked outside the lock.
+    pub fn buffered_files(&self) -> Vec<PathBuf> {
+        let files =
+            |state: &State| state.table.entries().flat_map(|entry| entry.region.files.clone()).collect::<Vec<_>>();
+        let (models, store) = self.inspect(|state| (files(state), state.store()));
+        let paths = models.iter().filter_map(|file| file.path_if_buffered());
+        let paths: BTreeSet<_> = paths.chain(store.as_ref().and_then(|store| store.path_if_buffered())).collect();
+        paths.into_iter().map(PathBuf::from).collect()
     }
 
     pub fn idle_for(&self) -> Duration {

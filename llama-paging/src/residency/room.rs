@@ -8,7 +8,7 @@ use super::parts::unit::Residence;
 use super::save::Move;
 use super::{Need, State};
 use crate::error::{PagerError, Result};
-use crate::layout::{Footprint, Place, Pool, UnitId};
+use crate::layout::{Footprint, Kind, Place, Pool, UnitId};
 use crate::planner::Tier;
 
 impl State {
@@ -23,6 +23,10 @@ impl State {
 
     /// Chooses what stays resident through a pass that is about to begin.
     pub(super) fn choose_what_stays(&mut self, needs: &[Need]) {
+        // A projector streams through the room that the text's weights leave.
+        if needs.first().is_some_and(|need| need.kind(&self.table) == Kind::Projector) {
+            return;
+        }
         // Ranking anew visits every unit, so it does not stop the moment that everything fits.
         let fits_easily = || self.fits(self.absent() + (self.held() + self.absent()).map(|bytes| bytes / 4));
         if self.is_tight() || (self.table.is_ranked() && !fits_easily()) {
@@ -35,10 +39,12 @@ impl State {
         }
     }
 
-    /// The move that takes a unit out of `pool`, if it has anything there. With `offload`, a card's unit goes to RAM.
+    /// The move that takes a unit out of `pool`, if it has anything there. With `offload`, a card's unit goes to RAM,
+    /// unless it is a projector's.
     pub(super) fn move_out_of(&self, pool: Pool, offload: bool, id: UnitId) -> Option<Move> {
         let (place, unit) = (self.table.region(id.region).capabilities.place, &self.table[id]);
         let is_resident = unit.residence == Residence::Resident;
+        let offload = offload && self.table.part(id).kind != Kind::Projector;
         match (pool, place) {
             (Pool::Device, _) if place == Place::Host || !unit.is_committed() => None,
             (Pool::Device, Place::Card) if unit.blob.is_some() || (offload && is_resident) => Some(Move::Offload),

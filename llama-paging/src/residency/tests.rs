@@ -89,6 +89,7 @@ impl Memory for Strict {
             alignment: 1,
             computes_on_cpu: true,
             reads_in_place,
+            empty_blocks_fault: false,
             uploads,
             frees_whole_spans,
             job_bytes: FRAME,
@@ -290,7 +291,7 @@ impl Cache {
     }
 
     fn call(&self) -> Call {
-        self.engine.begin_call(self.context, Some(1), false).unwrap()
+        self.engine.begin_call(self.context, super::Work::Decode(1), false).unwrap()
     }
 
     /// Checks every block in turn, and gives those that `writes` picks a new stamp. It stops a piece when asked to.

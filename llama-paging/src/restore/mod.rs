@@ -20,7 +20,7 @@ pub(crate) use weights::fill_weights;
 use crate::error::Result;
 use crate::layout::{self, Extent, Format, Part};
 use crate::memory::Memory;
-use crate::os::{ALIGNMENT, Buffer, address_space};
+use crate::os::{Buffer, address_space, io_alignment};
 use crate::store::Slot;
 
 pub(crate) type Origin = layout::Origin<Arc<Slot>>;
@@ -91,5 +91,5 @@ fn address_of(memory: &dyn Memory, extent: Extent) -> Option<*mut [u8]> {
 
 /// Whether direct I/O can use these bytes as they are.
 fn is_aligned(bytes: *const [u8]) -> bool {
-    bytes.addr().is_multiple_of(ALIGNMENT) && bytes.len().is_multiple_of(ALIGNMENT)
+    bytes.addr().is_multiple_of(io_alignment()) && bytes.len().is_multiple_of(io_alignment())
 }

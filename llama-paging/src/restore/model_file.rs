@@ -1,12 +1,12 @@
 //! A GGUF file that weights are read back from.
 
 use std::io::IoSliceMut;
-use std::os::fd::BorrowedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use crate::error::{PagerError, Result};
-use crate::fs::{self, File, FileSystem};
+use crate::fs::{self, BorrowedFile, File, FileSystem};
+use crate::os::io_alignment;
 
 /// Held open, so that deleting or renaming the file changes nothing, and never mapped, so that
 /// truncating it gives an error and not a signal.
@@ -17,7 +17,7 @@ pub(crate) struct ModelFile {
 }
 
 impl ModelFile {
-    pub fn open(file_system: &dyn FileSystem, fd: BorrowedFd<'_>) -> Result<Self> {
+    pub fn open(file_system: &dyn FileSystem, fd: BorrowedFile<'_>) -> Result<Self> {
         let (file, path) = file_system.open_model(fd).map_err(PagerError::io("reopen", "the model file".as_ref()))?;
         Self::new(file, path)
     }
@@ -33,6 +33,11 @@ impl ModelFile {
         self.stamp.0
     }
 
+    /// Its path, if it is not read with direct I/O.
+    pub fn path_if_buffered(&self) -> Option<&Path> {
+        (!self.file.is_direct()).then_some(&self.path)
+    }
+
     pub fn drop_cache(&self) {
         self.file.drop_cache();
     }
@@ -44,8 +49,8 @@ impl ModelFile {
 
     /// Reads a range into the start of `pages`, which is aligned and a page longer at each end.
     pub fn read_padded<'a>(&self, pages: &'a mut [u8], offset: u64, len: usize) -> Result<&'a [u8]> {
-        let skip = offset as usize % fs::ALIGNMENT;
-        let mut parts = [IoSliceMut::new(&mut pages[..(skip + len).next_multiple_of(fs::ALIGNMENT)])];
+        let skip = offset as usize % io_alignment();
+        let mut parts = [IoSliceMut::new(&mut pages[..(skip + len).next_multiple_of(io_alignment())])];
         fs::read_all(&*self.file, &mut parts, offset - skip as u64, skip + len)
             .map_err(PagerError::io("read", &self.path))?;
         Ok(&pages[skip..skip + len])

@@ -7,7 +7,7 @@ use super::{Job, ModelFile, Origin, Workspace, address_of};
 use crate::error::Result;
 use crate::layout::{Extent, Repack, Run};
 use crate::memory::Memory;
-use crate::os::ALIGNMENT;
+use crate::os::io_alignment;
 use crate::store::checksum;
 
 impl Repack {
@@ -45,7 +45,7 @@ pub(crate) fn fill_weights(
     let image = match in_place {
         // SAFETY: the extent is committed, and nothing else touches it until this job ends.
         Some(bytes) => unsafe { &mut *bytes },
-        None => &mut workspace.made.get(range.len() + ALIGNMENT)?[range.start % ALIGNMENT..][..range.len()],
+        None => &mut workspace.made.get(range.len() + io_alignment())?[range.start % io_alignment()..][..range.len()],
     };
 
     let runs = &runs[runs.partition_point(|run| run.range.end <= range.start)..];
@@ -55,13 +55,14 @@ pub(crate) fn fill_weights(
     let image_start = image.as_ptr().addr();
     let (direct, staged): (Vec<_>, Vec<_>) = pieces.clone().partition(|(run, piece)| {
         let address = image_start + in_image(piece).start;
-        !run.is_repacked() && address % ALIGNMENT == run.file_offset_of(piece.start) as usize % ALIGNMENT
+        !run.is_repacked() && address % io_alignment() == run.file_offset_of(piece.start) as usize % io_alignment()
     });
 
     for (run, piece) in &direct {
         files[run.file].read(&mut image[in_image(piece)], run.file_offset_of(piece.start))?;
     }
-    let padded = |run: &Run, piece: &Range<usize>| run.source_of(piece).len().next_multiple_of(ALIGNMENT) + ALIGNMENT;
+    let padded =
+        |run: &Run, piece: &Range<usize>| run.source_of(piece).len().next_multiple_of(io_alignment()) + io_alignment();
     let mut sources = Vec::new();
     if !staged.is_empty() {
         let mut room = workspace.read.get(staged.iter().map(|(run, piece)| padded(run, piece)).sum())?;

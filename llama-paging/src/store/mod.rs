@@ -17,7 +17,7 @@ use crate::config::PagerConfig;
 use crate::error::{PagerError, Result};
 use crate::fs::{self, ALIGNMENT, File};
 use crate::layout::{FRAME, Format, merged};
-use crate::os::Buffer;
+use crate::os::{Buffer, io_alignment};
 use crate::sync::lock;
 
 pub(crate) fn checksum(bytes: &[u8]) -> u64 {
@@ -49,13 +49,14 @@ pub(crate) struct Address {
 }
 
 impl Address {
-    /// The range of the file that it takes up.
+    /// The range of the file that the format gives it, which is the same under any size of page.
     pub fn range(&self) -> Range<u64> {
         self.offset..self.offset + u64::from(self.len).next_multiple_of(ALIGNMENT as u64)
     }
 
+    /// What this system reads and writes for it.
     pub fn padded_len(&self) -> usize {
-        (self.len as usize).next_multiple_of(ALIGNMENT)
+        (self.len as usize).next_multiple_of(io_alignment())
     }
 }
 
@@ -63,6 +64,8 @@ impl Address {
 pub(crate) struct Slot {
     pub store: Arc<Store>,
     pub address: Address,
+    /// The part of the file that it keeps from others. A block that this process wrote keeps its padding too.
+    range: Range<u64>,
 }
 
 /// A block on its way into the store.
@@ -108,6 +111,11 @@ impl Store {
         self.bytes.load(Relaxed)
     }
 
+    /// Its path, if it is not read and written with direct I/O.
+    pub fn path_if_buffered(&self) -> Option<&Path> {
+        matches!(self.with_file("examine", |file| Ok(file.is_direct())), Ok(false)).then_some(&self.path)
+    }
+
     /// What the store itself costs in RAM.
     pub fn resident_bytes(&self) -> u64 {
         if self.in_memory { self.bytes() } else { 0 }
@@ -117,7 +125,8 @@ impl Store {
     /// is the block before them.
     pub fn write(self: &Arc<Self>, blocks: &[Block<'_>], after: Option<&Slot>) -> Result<Vec<Arc<Slot>>> {
         let checksums: Vec<_> = blocks.iter().map(|block| checksum(&block.padded[..block.len])).collect();
-        let mut after = after.filter(|slot| Arc::ptr_eq(&slot.store, self)).map(|slot| slot.address.range().end);
+        let mut after = after.filter(|slot| Arc::ptr_eq(&slot.store, self)).map(|slot| slot.range.end);
+        after = after.map(|end| end.next_multiple_of(io_alignment() as u64));
         let mut space = lock(&self.space);
         let needed = self.bytes() + blocks.iter().map(|block| block.padded.len() as u64).sum::<u64>();
         if let Some(quota) = self.quota.filter(|&quota| needed > quota) {
@@ -126,8 +135,8 @@ impl Store {
         let slots: Vec<_> = (blocks.iter().zip(checksums))
             .map(|(block, checksum)| {
                 let offset = space.take(block.padded.len() as u64, after);
-                after = Some(offset + block.padded.len() as u64);
-                self.slot(Address { offset, len: block.len as u32, format: block.format, checksum })
+                let end = *after.insert(offset + block.padded.len() as u64);
+                self.slot(Address { offset, len: block.len as u32, format: block.format, checksum }, offset..end)
             })
             .collect();
         drop(space);
@@ -142,12 +151,12 @@ impl Store {
 
     /// Claims a block that an earlier process wrote. `None` if it overlaps another.
     pub fn adopt(self: &Arc<Self>, address: Address) -> Option<Arc<Slot>> {
-        lock(&self.space).take_exactly(address.range()).then(|| self.slot(address))
+        lock(&self.space).take_exactly(address.range()).then(|| self.slot(address, address.range()))
     }
 
-    fn slot(self: &Arc<Self>, address: Address) -> Arc<Slot> {
-        self.bytes.fetch_add(address.padded_len() as u64, Relaxed);
-        Arc::new(Slot { store: self.clone(), address })
+    fn slot(self: &Arc<Self>, address: Address, range: Range<u64>) -> Arc<Slot> {
+        self.bytes.fetch_add(range.end - range.start, Relaxed);
+        Arc::new(Slot { store: self.clone(), address, range })
     }
 
     pub fn sync(&self) -> Result<()> {
@@ -200,7 +209,8 @@ impl Store {
     /// file with no name, at the same offsets. If that fails, the store keeps the file that it has.
     pub fn leave_file(&self, config: &PagerConfig) -> Result<()> {
         self.reclaim();
-        let live = merged(lock(&self.space).taken());
+        let align_start = |range: Range<u64>| range.start - range.start % io_alignment() as u64..range.end;
+        let live = merged(lock(&self.space).taken().map(align_start));
         let copy = (!live.is_empty()).then(|| self.copy_to_scratch(&live, config)).transpose()?;
         *self.file.write().unwrap_or_else(PoisonError::into_inner) = copy;
         self.frozen.store(false, Relaxed);
@@ -211,8 +221,8 @@ impl Store {
         let (copy, mut passing) = (scratch_file(config)?, Buffer::new(FRAME)?);
         for range in ranges {
             for offset in range.clone().step_by(FRAME) {
-                let bytes = &mut passing[..FRAME.min((range.end - offset) as usize)];
-                let len = bytes.len();
+                let len = (range.end - offset).min(FRAME as u64) as usize;
+                let bytes = &mut passing[..len.next_multiple_of(io_alignment())];
                 self.with_file("read", |file| fs::read_all(file, &mut [IoSliceMut::new(bytes)], offset, len))?;
                 fs::write_all(&*copy, &mut [IoSlice::new(bytes)], offset)
                     .map_err(PagerError::io("write to", &config.cache_dir))?;
@@ -243,8 +253,8 @@ impl Slot {
     pub fn read_many(slots: &[Arc<Slot>], outs: &mut [&mut [u8]]) -> Result<()> {
         let mut parts: Vec<_> = outs.iter_mut().map(|out| IoSliceMut::new(out)).collect();
         for run in adjacent_runs(slots) {
-            let Slot { store, address } = &*slots[run.start];
-            let len = slots[run.clone()].iter().map(|slot| slot.address.padded_len()).sum();
+            let Slot { store, address, .. } = &*slots[run.start];
+            let len = (slots[run.end - 1].address.range().end - address.offset) as usize;
             store.with_file("read", |file| fs::read_all(file, &mut parts[run], address.offset, len))?;
         }
         Ok(())
@@ -271,16 +281,17 @@ impl Slot {
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        self.store.bytes.fetch_sub(self.address.padded_len() as u64, Relaxed);
-        self.store.dropped_bytes.fetch_add(self.address.padded_len() as u64, Relaxed);
-        lock(&self.store.dropped).push(self.address.range());
+        self.store.bytes.fetch_sub(self.range.end - self.range.start, Relaxed);
+        self.store.dropped_bytes.fetch_add(self.range.end - self.range.start, Relaxed);
+        lock(&self.store.dropped).push(self.range.clone());
     }
 }
 
 /// Splits `slots` into the runs that one request can cover.
 fn adjacent_runs(slots: &[Arc<Slot>]) -> impl Iterator<Item = Range<usize>> {
     let runs = slots.chunk_by(|before, next| {
-        Arc::ptr_eq(&before.store, &next.store) && before.address.range().end == next.address.offset
+        Arc::ptr_eq(&before.store, &next.store)
+            && before.address.offset + before.address.padded_len() as u64 == next.address.offset
     });
     runs.scan(0, |start, run| Some(std::mem::replace(start, *start + run.len())..*start))
 }

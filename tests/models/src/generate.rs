@@ -8,7 +8,7 @@ use rand::{Rng, SeedableRng};
 
 use crate::architecture::{Blueprint, Parameter};
 use crate::vocabulary::LEAST_TOKENS;
-use crate::{GgufWriter, Metadata, Shape, Spec, TensorInfo, TensorType};
+use crate::{GgufWriter, Metadata, Projector, Shape, Spec, TensorInfo, TensorType};
 
 /// A tensor of more values than this is assembled from runs that are drawn out of an encoded pool. Drawing and
 /// quantising every value would take minutes for a billion of them.
@@ -66,6 +66,41 @@ impl Spec {
         let path = prepare(folder.as_ref())?.join(format!("{}-lora.gguf", self.name()));
         if !path.exists() {
             write_file(&path, &metadata, &parameters, &mut SmallRng::seed_from_u64(!self.seed))?;
+        }
+        Ok(path)
+    }
+
+    /// Generates a projector of 10 MB that turns a picture into 16 tokens for the model, unless `folder` has it. It is of
+    /// Gemma 3's kind, which differs from SmolVLM's in its last step and needs no tokens of its own.
+    pub fn write_projector(&self, folder: impl AsRef<Path>) -> Result<PathBuf> {
+        let projector = Projector {
+            layers: 6,
+            width: 256,
+            ffn: 1024,
+            heads: 4,
+            epsilon: 1e-6,
+            patch: 16,
+            tile: 128,
+            longest_edge: 128,
+            shuffle: 2,
+            text_width: self.shape.width as u32,
+        };
+        let parameter = |info: TensorInfo| match &info.dims[..] {
+            [_] => Parameter { mean: f32::from(info.name.ends_with("weight")), deviation: 0.1, info },
+            dims => {
+                Parameter { mean: 0.0, deviation: (dims[dims.len() - 1] as f32 / info.values() as f32).sqrt(), info }
+            }
+        };
+        let path = prepare(folder.as_ref())?.join(format!("{}-mmproj.gguf", self.name()));
+        if !path.exists() {
+            let encoder =
+                projector.tensors().into_iter().map(|(info, _)| info).filter(|info| info.name.starts_with("v."));
+            let norm = TensorInfo::new("mm.soft_emb_norm.weight", &[256], TensorType::F32);
+            let matrix = TensorInfo::new("mm.input_projection.weight", &[self.shape.width, 256], TensorType::F16);
+            let parameters: Vec<_> = encoder.chain([norm, matrix]).map(parameter).collect();
+            let mut metadata = projector.metadata();
+            metadata.set("clip.projector_type", "gemma3");
+            write_file(&path, &metadata, &parameters, &mut SmallRng::seed_from_u64(self.seed))?;
         }
         Ok(path)
     }

@@ -2,9 +2,8 @@
 
 use std::collections::{HashSet, VecDeque};
 use std::ffi::{CStr, CString};
-use std::fs::Permissions;
+use std::fs::File;
 use std::io::{BufWriter, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -73,7 +72,7 @@ impl GgufWriter {
         let path = std::path::absolute(path)?;
         let header = Header::encode(metadata, tensors)?;
         let folder = path.parent().with_context(|| format!("{} is not a file name", path.display()))?;
-        let file = tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder);
+        let file = tempfile::Builder::new().make_in(folder, |name| File::create_new(name));
         let file = file.with_context(|| format!("cannot create {}", path.display()))?;
         let file = BufWriter::with_capacity(1 << 20, file);
         let mut writer = Self { path, file, pending: tensors.iter().cloned().collect(), written: 0 };

@@ -6,10 +6,12 @@
 mod architecture;
 mod generate;
 mod gguf;
+mod projector;
 mod spec;
 mod tensor;
 mod vocabulary;
 
 pub use gguf::{GgufWriter, Metadata, Value};
+pub use projector::Projector;
 pub use spec::{Family, Shape, Spec, Weights};
 pub use tensor::{TensorInfo, TensorType};

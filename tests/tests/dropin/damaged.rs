@@ -9,8 +9,6 @@ use llama_paging_tests::*;
 use crate::state::{sequence_bytes, set_sequence};
 use crate::{Layout, small};
 
-const MIB: u64 = 1 << 20;
-
 /// One of each way to lay out a state: rows, transposed values, two caches, no values, a hybrid, and no cache.
 const CASES: [(Family, Layout); 6] = [
     (Family::Llama, Layout::ROWS),
@@ -82,15 +80,24 @@ fn wild_fields<'a>(state: &'a [u8], other: &'a [u8]) -> Damages<'a> {
 }
 
 /// Fails at the first huge allocation, before a larger one can trouble the machine.
+#[cfg(target_os = "linux")]
 fn memory_check() -> impl Fn(&str) {
+    const MIB: u64 = 1 << 20;
     set_limit(libc::RLIMIT_AS, Some(status_bytes("VmSize") + 3072 * MIB));
     let before = reset_peak_memory();
     move |what| assert!(status_bytes("VmHWM") < before + 150 * MIB, "{what}: the load took a huge allocation")
 }
 
+/// Only Linux lets a process reset its peak.
+#[cfg(not(target_os = "linux"))]
+fn memory_check() -> impl Fn(&str) {
+    |_| ()
+}
+
 fn check(damages: for<'a> fn(&'a [u8], &'a [u8]) -> Damages<'a>) {
     in_own_process(|folder| {
-        let (path, check_memory) = (folder.join("state"), memory_check());
+        let path = folder.join("state");
+        let check_memory = memory_check();
         for (index, (family, layout)) in CASES.into_iter().enumerate() {
             let params = || layout.params(512).with_n_seq_max(2).with_kv_unified(index % 2 == 1).with_swa_full(false);
             let talk = |context: &mut LlamaContext, seed, count| {

@@ -1,6 +1,5 @@
 //! The seeded models are fit to judge the pager: deterministic, and sensitive to every weight and to early KV.
 
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use llama_paging::model::params::LlamaModelParams;
@@ -32,15 +31,15 @@ fn logits_depend_on_every_part_of_the_file() {
     for family in Family::DECODERS {
         let (folder, spec) = (scratch(), Spec::tiny(family).with_tied(true));
         let path = spec.write(&folder).unwrap();
-        let intact = logits_of(&path, 16);
-        let file = std::fs::File::options().read(true).write(true).open(&path).unwrap();
+        let (intact, whole) = (logits_of(&path, 16), std::fs::read(&path).unwrap());
+        let file = std::fs::File::options().write(true).open(&path).unwrap();
         let (end, part) = (file.metadata().unwrap().len(), spec.weight_bytes().unwrap() / 4);
         for index in 1..=4 {
-            let (mut saved, offset) = (vec![0; part as usize], end - index * part);
-            file.read_exact_at(&mut saved, offset).unwrap();
-            file.write_all_at(&vec![0; saved.len()], offset).unwrap();
+            let offset = end - index * part;
+            let saved = &whole[offset as usize..][..part as usize];
+            write_at(&file, &vec![0; saved.len()], offset);
             assert!(max_difference(&intact, &logits_of(&path, 16)) > 1e-2, "{family:?} ignores part {index}");
-            file.write_all_at(&saved, offset).unwrap();
+            write_at(&file, saved, offset);
         }
     }
 }

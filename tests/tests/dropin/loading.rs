@@ -52,6 +52,7 @@ fn cancelling_at_any_report_fails_the_load_and_leaks_nothing() {
         let expected = answer(&load(spec));
         let pager = pager();
         let count = load_and_report(&path, mmap, None).1.len();
+        #[cfg(target_os = "linux")]
         let descriptors = entries("/proc/self/fd");
         for cancel_at in 0..count {
             let what = format!("{spec:?}, mmap {mmap}, report {cancel_at}");
@@ -60,12 +61,14 @@ fn cancelling_at_any_report_fails_the_load_and_leaks_nothing() {
             let stats = pager.stats();
             assert_eq!((stats.working_set_bytes, stats.weight_bytes, stats.unpaged_bytes), (0, 0, 0), "{what}");
         }
+        #[cfg(target_os = "linux")]
         assert!(eventually(|| entries("/proc/self/fd") <= descriptors), "a model file is still open");
         assert_identical(&expected, &answer(&load(spec)), "the next load");
     }
 }
 
 /// A new mapping takes the first gap that fits it, which may be one that the loader has just made.
+#[cfg(unix)]
 #[test]
 fn what_the_app_maps_during_a_load_stays_mapped() {
     const BYTES: usize = 64 << 10;
@@ -104,6 +107,7 @@ fn what_the_app_maps_during_a_load_stays_mapped() {
 }
 
 /// Android makes such a stream of an asset.
+#[cfg(unix)]
 #[test]
 fn a_stream_with_no_descriptor_loads_unpaged_and_is_listed() {
     let _exclusive = exclusive();

@@ -5,10 +5,13 @@ mod couplings;
 mod damaged;
 mod foreign;
 mod generated;
+#[cfg(target_os = "linux")]
+mod kernel;
 mod lifetimes;
 mod loading;
 mod memory;
 mod models;
+mod open_file;
 mod property;
 mod retries;
 mod sequences;

@@ -46,6 +46,8 @@ mod full_card;
 mod growth;
 mod lavapipe;
 mod monitor;
+#[cfg(feature = "mtmd")]
+mod projectors;
 mod property;
 mod sequences;
 mod state;

@@ -3,6 +3,8 @@
 mod absence;
 mod models;
 mod paging;
+#[cfg(feature = "mtmd")]
+mod projectors;
 mod sequences;
 
 use std::path::Path;

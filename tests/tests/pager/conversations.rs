@@ -1,7 +1,6 @@
 //! Saved conversations resume to the very logits that they would have gone on to give.
 
 use std::fs;
-use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 
 use llama_paging::context::params::{KvCacheType, LlamaContextParams};
@@ -30,6 +29,29 @@ fn save(folder: impl AsRef<Path>, spec: Spec, params: LlamaContextParams, name: 
     decode(&mut context, &history);
     pager.conversations().unwrap().save(&mut context, 0, name, &history, b"notes").unwrap();
     decode(&mut context, &tokens(1, 8))
+}
+
+/// Windows refuses some of these names, and takes others for the same file.
+#[test]
+fn any_name_and_any_folder_keep_their_conversation() {
+    let _exclusive = exclusive();
+    let (root, names) = (scratch(), ["a:b?", "nul", "dot.", "会話 \"1\"", "Chat"]);
+    let folder = root.path().join("Zoë 山田").join("long ".repeat(30) + "a").join("long ".repeat(30) + "b");
+    for (index, name) in names.into_iter().enumerate() {
+        save(&folder, llama(), context_params(256), name, 10 + index);
+    }
+    let (pager, model) = (pager(&folder), load(llama()));
+    let (conversations, mut context) = (pager.conversations().unwrap(), context(&model, context_params(256)));
+    let mut sorted = names;
+    sorted.sort_unstable();
+    assert_eq!(conversations.list().unwrap(), sorted);
+
+    decode(&mut context, &tokens(1, 3));
+    let other_case = conversations.save(&mut context, 0, "chat", &tokens(1, 3), b"");
+    assert_eq!(other_case.is_err(), cfg!(windows), "{other_case:?}");
+    for (index, name) in names.into_iter().enumerate() {
+        assert_eq!(conversations.resume(&mut context, 0, name).unwrap().tokens.len(), 10 + index, "{name}");
+    }
 }
 
 #[test]
@@ -112,6 +134,7 @@ fn conversations_take_turns_in_one_context_and_deleting_frees_their_space() {
     ["b é", "fork"].into_iter().for_each(|name| chats.delete(name).unwrap());
     assert!(matches!(chats.delete("a"), Err(PagerError::NoSuchConversation(_))));
     assert_eq!(pager.stats().store_bytes, 0);
+    #[cfg(target_os = "linux")]
     assert!(open_file_bytes(folder.path().join("chats")) <= 8192);
 }
 
@@ -214,7 +237,9 @@ fn the_folder_is_private_has_one_writer_and_keeps_names_inside() {
     let mut entries: Vec<_> = fs::read_dir(&chats).unwrap().map(|entry| entry.unwrap().path()).collect();
     entries.sort();
     assert_eq!(entries, [chats.join("blocks"), chats.join("chat.conversation")]);
+    #[cfg(unix)]
     for path in entries.iter().chain([&chats]) {
+        use std::os::unix::fs::PermissionsExt;
         assert_eq!(fs::metadata(path).unwrap().permissions().mode() & 0o077, 0, "{path:?}");
     }
 
@@ -261,7 +286,7 @@ fn a_folder_of_format_1_resumes() {
     let blocks = fs::File::create(chats.join("blocks")).unwrap();
     for piece in fs::read_dir(&fixture).unwrap().map(Result::unwrap) {
         if let Some(offset) = piece.file_name().to_str().unwrap().strip_prefix("blocks-at-") {
-            blocks.write_all_at(&fs::read(piece.path()).unwrap(), offset.parse().unwrap()).unwrap();
+            write_at(&blocks, &fs::read(piece.path()).unwrap(), offset.parse().unwrap());
         }
     }
 

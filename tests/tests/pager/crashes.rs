@@ -1,7 +1,6 @@
 //! Whenever the process dies or the power fails, the last committed turn resumes whole.
 
 use std::io::{BufRead, BufReader};
-use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Child, Stdio};
 use std::sync::{Arc, Mutex};
@@ -69,6 +68,7 @@ fn check(folder: &Path, committed: u64, expected: &[Vec<f32>]) -> u64 {
         format!("turn {turns}"),
     );
     assert_eq!(entries(folder.join("chats")), if turns > 0 { 2 } else { 1 });
+    #[cfg(target_os = "linux")]
     assert!(open_file_bytes(folder.join("chats")) <= pager.stats().store_bytes + (64 << 10), "space was not reclaimed");
     turns
 }
@@ -103,6 +103,18 @@ fn a_loss_of_power_before_any_write_or_sync_keeps_the_last_turn() {
     println!("{} losses of power", crashes.len());
 }
 
+/// What is done to a chat after its first commit, and after its second. Windows cannot stop a process.
+const INTERFERENCES: [&[fn(&mut Child)]; 2] = [
+    &[
+        #[cfg(unix)]
+        |child| signal(child, libc::SIGSTOP),
+        #[cfg(unix)]
+        |child| signal(child, libc::SIGCONT),
+    ],
+    &[|child| child.kill().unwrap()],
+];
+
+#[cfg(unix)]
 fn signal(child: &Child, signal: i32) {
     // SAFETY: the process is our child, and has not been waited for.
     assert_eq!(unsafe { libc::kill(child.id() as i32, signal) }, 0);
@@ -130,16 +142,16 @@ fn stopped_anywhere_it_goes_on_and_killed_anywhere_it_resumes() {
         let mut command = test_in_child("crashes::stopped_anywhere_it_goes_on_and_killed_anywhere_it_resumes");
         let mut child = command.env(CHILD, folder.path()).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let lines = BufReader::new(child.stdout.take().unwrap()).lines().map(Result::unwrap);
-        let mut signals = [&[libc::SIGSTOP, libc::SIGCONT][..], &[libc::SIGKILL]].into_iter();
+        let mut interferences = INTERFERENCES.into_iter();
         for line in lines.filter_map(|line| Some(line.strip_prefix("committed ")?.to_owned())) {
             assert_eq!(line, format!("{turns} {}", expected[turns as usize][0].to_bits()));
             turns += 1;
-            for &sent in signals.next().unwrap_or_default() {
+            for interfere in interferences.next().unwrap_or_default() {
                 std::thread::sleep(Duration::from_micros(rng.random_range(0..25_000)));
-                signal(&child, sent);
+                interfere(&mut child);
             }
         }
-        assert_eq!(child.wait().unwrap().signal(), Some(libc::SIGKILL), "the chat ended by itself");
+        assert_eq!(child.wait().unwrap().code(), cfg!(windows).then_some(1), "the chat ended by itself");
         turns = check(folder.path(), turns, &expected);
     }
 }

@@ -4,14 +4,13 @@ use std::collections::HashMap;
 use std::ffi::OsString;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::ops::Range;
-use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, RwLock};
 use std::time::{Duration, SystemTime};
 
-use llama_paging::fs::{ALIGNMENT, File, FileSystem, Os};
-use llama_paging_tests::eventually;
+use llama_paging::fs::{ALIGNMENT, BorrowedFile, File, FileSystem, Os};
+use llama_paging_tests::{eventually, write_at};
 use rand::Rng;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,6 +36,9 @@ pub enum Fault {
     /// A read gives wrong bits, and does not say so.
     Flip,
 }
+
+/// The system's error for a full disk.
+pub const FULL: i32 = if cfg!(windows) { 112 } else { libc::ENOSPC };
 
 type Rule = dyn Fn(&Operation) -> Option<Fault> + Send + Sync;
 
@@ -97,6 +99,7 @@ impl Disk {
     }
 
     /// How many times a hole has been punched.
+    #[cfg_attr(not(target_os = "linux"), allow(dead_code))]
     pub fn holes(&self) -> usize {
         self.0.holes.load(Relaxed)
     }
@@ -104,7 +107,6 @@ impl Disk {
     /// Writes into `folder` one of the states that a loss of power could leave now: all that was
     /// synced, and any of the rest, page by page.
     pub fn lose_power(&self, folder: &Path, rng: &mut impl Rng) {
-        use std::os::unix::fs::FileExt;
         let journal = self.0.journal.lock().unwrap();
         std::fs::create_dir_all(folder).unwrap();
         let survival = [0.0, 0.5, 1.0][rng.random_range(0..3)];
@@ -114,7 +116,7 @@ impl Disk {
             for (_, (offset, page)) in
                 changes.iter().enumerate().filter(|(at, _)| at < safe || rng.random_bool(survival))
             {
-                file.write_all_at(page, *offset).unwrap();
+                write_at(&file, page, *offset);
             }
         }
     }
@@ -138,7 +140,7 @@ impl Disk {
 }
 
 impl FileSystem for Disk {
-    fn open_model(&self, file: BorrowedFd<'_>) -> io::Result<(Box<dyn File>, PathBuf)> {
+    fn open_model(&self, file: BorrowedFile<'_>) -> io::Result<(Box<dyn File>, PathBuf)> {
         Os.open_model(file).map(|(real, path)| (self.wrap(real, Kind::ReadModel, None), path))
     }
 
@@ -257,5 +259,9 @@ impl File for DiskFile {
 
     fn is_in_memory(&self) -> bool {
         self.real.is_in_memory()
+    }
+
+    fn is_direct(&self) -> bool {
+        self.real.is_direct()
     }
 }

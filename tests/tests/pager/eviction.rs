@@ -33,6 +33,7 @@ fn the_real_model_answers_bit_for_bit_after_any_eviction() {
     assert_identical(&stock, &paged, "SmolLM2");
 }
 
+#[cfg(target_os = "linux")]
 #[test]
 fn the_system_gets_the_memory_back_page_cache_included() {
     let (_exclusive, folder) = (exclusive(), scratch());

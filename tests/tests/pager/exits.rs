@@ -1,6 +1,5 @@
 //! `exit` ends the process with its status, whatever the pager is doing.
 
-use std::ffi::{c_char, c_void};
 use std::path::Path;
 use std::thread;
 use std::time::Duration;
@@ -22,7 +21,10 @@ const SPEC: Spec =
 /// Calls `exit`, and has the other threads run on for a while after every static object has been destroyed.
 ///
 /// glibc flushes streams after the last exit handler, so the wait is in the flush of a stream.
+#[cfg(unix)]
 pub fn exit_slowly() -> ! {
+    use std::ffi::{c_char, c_void};
+
     #[repr(C)]
     struct Functions {
         read: usize,
@@ -44,6 +46,16 @@ pub fn exit_slowly() -> ! {
             fopencookie(std::ptr::null_mut(), c"w".as_ptr(), Functions { read: 0, write, seek: 0, close: 0 }),
         )
     };
+    std::process::exit(STATUS)
+}
+
+/// C's `exit` destroys static objects while other threads run, and Rust's ends those threads first. Cases take turns.
+#[cfg(windows)]
+pub fn exit_slowly() -> ! {
+    if child_case().unwrap().0.parse::<u64>().unwrap() % 2 == 1 {
+        // SAFETY: no preconditions.
+        unsafe { libc::exit(STATUS) }
+    }
     std::process::exit(STATUS)
 }
 

@@ -1,13 +1,12 @@
 //! No fault gives a wrong token: the call fails, says why, and can be tried again.
 
-use std::fs;
-use std::os::unix::fs::FileExt;
+use std::{fs, io};
 
 use llama_paging::model::params::LlamaModelParams;
 use llama_paging::{Pager, PagerConfig, PagerError};
 use llama_paging_tests::*;
 
-use crate::disk::{Disk, Fault, Kind};
+use crate::disk::{Disk, FULL, Fault, Kind};
 
 #[test]
 fn on_a_full_disk_kv_stays_and_weights_still_go() {
@@ -15,10 +14,10 @@ fn on_a_full_disk_kv_stays_and_weights_still_go() {
     let spec = Spec::tiny(Family::Llama);
     let stock = converse(&mut context(&load(spec), context_params(1024)), 600, || ());
     let pager = Pager::new(PagerConfig::new(&folder).with_trap(true).with_file_system(disk.shared())).unwrap();
-    disk.set_rule(|operation| (operation.kind == Kind::Write).then_some(Fault::Errno(libc::ENOSPC)));
+    disk.set_rule(|operation| (operation.kind == Kind::Write).then_some(Fault::Errno(FULL)));
     let paged = converse(&mut context(&load(spec), context_params(1024)), 600, || {
         let (kv_bytes, report, after) = (pager.stats().kv_bytes, pager.evict_to(0).unwrap(), pager.stats());
-        assert!(report.shortfall.unwrap().to_string().contains("No space left"));
+        assert!(report.shortfall.unwrap().to_string().contains(&io::Error::from_raw_os_error(FULL).to_string()));
         assert_eq!((after.kv_bytes, after.store_bytes, after.scratch_bytes), (kv_bytes, 0, 0));
         assert!(pager.memory_map().iter().all(|layer| layer.weights_resident == 0));
     });
@@ -35,7 +34,7 @@ fn a_model_file_that_changes_gives_the_right_logits_or_an_error() {
     let flip_unseen = || {
         let modified = open().metadata().unwrap().modified().unwrap();
         let at = original.len() * 2 / 3;
-        open().write_all_at(&[original[at] ^ 1], at as u64).unwrap();
+        write_at(&open(), &[original[at] ^ 1], at as u64);
         open().set_modified(modified).unwrap();
     };
     let changes: [(&str, &dyn Fn(), bool); 5] = [
@@ -49,7 +48,7 @@ fn a_model_file_that_changes_gives_the_right_logits_or_an_error() {
             },
             true,
         ),
-        ("overwritten", &|| open().write_all_at(&other, 0).unwrap(), false),
+        ("overwritten", &|| write_at(&open(), &other, 0), false),
         ("truncated", &|| open().set_len(original.len() as u64 / 2).unwrap(), false),
         ("one bit flipped", &flip_unseen, false),
     ];
@@ -67,7 +66,7 @@ fn a_model_file_that_changes_gives_the_right_logits_or_an_error() {
         if !survives {
             assert!(outcome.unwrap_err().to_string().contains("model.gguf"), "{what}");
             assert!(pager.wait_until_restored().is_err(), "{what}");
-            open().write_all_at(&original, 0).unwrap();
+            write_at(&open(), &original, 0);
             outcome = try_decode(&pager, &mut context, &tokens(0, 8));
         }
         assert_identical(&stock, &outcome.unwrap(), what);
@@ -80,7 +79,7 @@ fn weights_that_were_never_read_are_not_taken_from_a_changed_file() {
     let (spec, path) = (Spec::tiny(Family::Llama).with_tied(false), folder.path().join("model.gguf"));
     fs::copy(model_path(spec), &path).unwrap();
     // Otherwise the change could fall in the same tick of the file system's clock.
-    fs::File::open(&path).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    fs::File::options().write(true).open(&path).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
     let pager = Pager::new(PagerConfig::new(&folder)).unwrap();
     let model = load_with(&path, &LlamaModelParams::default());
     pager.wait_until_restored().unwrap();
@@ -89,6 +88,7 @@ fn weights_that_were_never_read_are_not_taken_from_a_changed_file() {
     assert!(matches!(outcome, Err(PagerError::ModelChanged { .. })));
 }
 
+#[cfg(target_os = "linux")]
 #[test]
 fn a_restore_that_is_refused_memory_fails_and_a_retry_succeeds() {
     in_own_process(|folder| {
@@ -120,8 +120,11 @@ fn a_failed_state_save_leaves_the_older_file_whole() {
         let mut context = context(&model, context_params(768).with_n_batch(32));
         fs::create_dir(&states).unwrap();
         decode(&mut context, &tokens(0, 700));
+        #[cfg(unix)]
         // SAFETY: no preconditions. A write past the limit on a file's size then fails, where it would end the process.
-        unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+        unsafe {
+            libc::signal(libc::SIGXFSZ, libc::SIG_IGN)
+        };
 
         for (whole, budget) in
             [(true, None), (false, None), (true, Some(pager.least_budget())), (false, Some(pager.least_budget()))]
@@ -149,10 +152,13 @@ fn a_failed_state_save_leaves_the_older_file_whole() {
             check(save(2), "KV that cannot be read");
             disk.heal();
 
-            set_limit(libc::RLIMIT_FSIZE, Some(older.len() as u64 / 2));
-            let saved = save(2);
-            set_limit(libc::RLIMIT_FSIZE, None);
-            check(saved, "a file that cannot be written");
+            #[cfg(target_os = "linux")]
+            {
+                set_limit(libc::RLIMIT_FSIZE, Some(older.len() as u64 / 2));
+                let saved = save(2);
+                set_limit(libc::RLIMIT_FSIZE, None);
+                check(saved, "a file that cannot be written");
+            }
             assert!(save(1) && fs::read(&path).unwrap() == older);
         }
     });

@@ -16,8 +16,8 @@ use llama_paging_tests::*;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
-use crate::disk::{Disk, Fault, Kind};
-use crate::{conversations, exits, forks};
+use crate::disk::{Disk, FULL, Fault, Kind};
+use crate::{conversations, exits};
 
 const TURNS: u64 = 24;
 const SNAPSHOTS: u32 = 3;
@@ -80,7 +80,7 @@ fn break_disk(disk: &Disk, rng: &mut SmallRng) -> impl Fn() -> Option<Kind> + us
     let kind = pick(rng, &[Kind::ReadModel, Kind::Read, Kind::Write, Kind::Other]);
     let fault = match rng.random_range(0..3) {
         _ if kind == Kind::Other => Fault::Errno(libc::EIO),
-        0 => Fault::Errno(pick(rng, &[libc::EIO, libc::ENOSPC, libc::EROFS])),
+        0 => Fault::Errno(pick(rng, &[libc::EIO, FULL, libc::EROFS])),
         // Not in the model: a first read, as of an embedding row, has no checksum to go by.
         1 if kind == Kind::Read => Fault::Flip,
         _ => Fault::Short(rng.random_range(0..6000)),
@@ -97,6 +97,7 @@ fn break_disk(disk: &Disk, rng: &mut SmallRng) -> impl Fn() -> Option<Kind> + us
 
 /// Runs a seed's turns under a pager, and reports each call that changes a context. A turn is saved with the number
 /// of such calls that its context has had. Only a session that is not about to exit may fork.
+#[cfg_attr(windows, expect(unused_variables, reason = "there is no fork"))]
 fn session(seed: u64, folder: &Path, may_fork: bool, counts: &mut Counts, mut report: impl FnMut(usize, Call)) {
     let (disk, mut rng) = (Disk::new(), SmallRng::seed_from_u64(seed));
     let pager = Pager::new(conversations::config(folder).with_file_system(disk.shared())).unwrap();
@@ -115,11 +116,12 @@ fn session(seed: u64, folder: &Path, may_fork: bool, counts: &mut Counts, mut re
         let broken = break_disk(&disk, &mut rng);
         pager.evict_to(pager.stats().resident_bytes / 4 * rng.random_range(0..3)).unwrap();
 
+        #[cfg(unix)]
         if rng.random_ratio(1, 8) && may_fork {
             rng.random::<bool>().then(|| pager.prefetch());
             let Some(child) = fork() else {
                 if turn % 2 == 0 {
-                    forks::assert_calls_fail(&pager, &mut contexts[index]);
+                    crate::forks::assert_calls_fail(&pager, &mut contexts[index]);
                 }
                 drop(contexts);
                 drop((pager, model));
@@ -290,5 +292,9 @@ fn seeded_faults_give_no_wrong_token_and_lose_no_turn() {
         seed += 1;
     }
     println!("total: seeds {first}..{seed}, {} faults: {counts:?}", counts.faults.values().sum::<u64>());
-    assert_eq!((counts.faults.len(), counts.others.len()), (7, 4), "some kind never happened");
+    assert_eq!(
+        (counts.faults.len(), counts.others.len()),
+        (6 + usize::from(cfg!(unix)), 4),
+        "some kind never happened"
+    );
 }

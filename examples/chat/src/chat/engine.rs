@@ -42,7 +42,7 @@ impl Engine {
         let backend = LlamaBackend::init()?;
         let device = Device::open(placement)?;
         let params = device.model_params(LlamaModelParams::default())?;
-        let path = args.path.clone().map_or_else(|| hub::fetch(&args.hf), Ok)?;
+        let path = args.path.clone().map_or_else(|| hub::fetch(&args.hf, hub::Role::Model), Ok)?;
         let unloadable = || format!("cannot load {}", path.display());
         check_file(&path).with_context(unloadable)?;
         let files: Vec<_> = hub::parts_of(&path.to_string_lossy()).into_iter().map(PathBuf::from).collect();

@@ -1,6 +1,5 @@
 //! Figures about turns and memory, in words.
 
-use std::fs;
 use std::time::Duration;
 
 use indicatif::HumanBytes;
@@ -19,7 +18,10 @@ pub struct Outside {
 
 impl Outside {
     pub fn now(engine: &Engine) -> Self {
-        Self { process: process_bytes(), device: engine.device.used_bytes() }
+        Self {
+            process: memory_stats::memory_stats().map(|stats| stats.physical_mem as u64),
+            device: engine.device.used_bytes(),
+        }
     }
 }
 
@@ -89,19 +91,13 @@ pub fn stats(engine: &Engine, sequence: &Sequence) -> String {
     rows.push(row("stalled", seconds(stats.stalled)));
     rows.push(row("context", format!("{}/{}", sequence.len(), sequence.capacity())));
     rows.extend(pager.unpaged().iter().map(|part| format!("{}  {}", size("not paged", part.bytes), part.reason)));
+    rows.extend(stats.buffered_files.iter().map(|file| format!("{:16}{}", "no direct I/O", file.display())));
     rows.join("\n")
 }
 
 /// The part of the resident bytes that a device's budget bounds.
 pub fn device_bytes(stats: &Stats) -> u64 {
     stats.device_bytes + stats.device_scratch_bytes
-}
-
-/// The resident set, as the kernel counts it.
-fn process_bytes() -> Option<u64> {
-    let status = fs::read_to_string("/proc/self/status").ok()?;
-    let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?.split_whitespace().next()?;
-    Some(kibibytes.parse::<u64>().ok()? << 10)
 }
 
 pub fn seconds(duration: Duration) -> String {

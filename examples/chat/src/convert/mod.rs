@@ -1,13 +1,14 @@
-//! Turns SmolLM2, as its publisher ships it, into an F16 GGUF.
+//! Turns SmolLM2 and SmolVLM, as their publisher ships them, into F16 GGUFs.
 
 mod tokenizer;
+mod vision;
 mod weights;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use llama_paging_models::{GgufWriter, Metadata};
+use llama_paging_models::{GgufWriter, Metadata, TensorInfo, TensorType};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
@@ -45,48 +46,64 @@ struct Config {
 
 /// A model whose files have been checked.
 pub struct Conversion {
-    metadata: Metadata,
     weights: Weights,
-    tensors: Vec<Tensor>,
+    text: (Metadata, Vec<Tensor>),
+    projector: Option<(Metadata, Vec<Tensor>)>,
 }
 
 impl Conversion {
     /// `get` gives the path of each of [`SOURCES`]. The weights come last, so a refusal costs no large download.
     pub fn prepare(name: &str, get: impl Fn(&str) -> Result<PathBuf>) -> Result<Self> {
-        let config = Config::read(&get(CONFIG)?)?;
+        let json: serde_json::Value = read_json(&get(CONFIG)?)?;
+        let config = Config::read(if json["model_type"] == "idefics3" { &json["text_config"] } else { &json })?;
+        let projector = vision::projector(&json, config.hidden_size)?;
         let mut metadata = config.metadata(name);
         let tokenizer: TokenizerFile = read_json(&get(TOKENIZER)?)?;
         tokenizer.describe(read_json(&get(TOKENIZER_CONFIG)?)?, config.vocab_size as usize, &mut metadata)?;
 
         let path = get(WEIGHTS)?;
-        let unreadable = || format!("cannot convert {}", path.display());
-        let weights = Weights::open(&path).with_context(unreadable)?;
-        let tensors = config.tensors(&weights).with_context(unreadable)?;
-        Ok(Self { metadata, weights, tensors })
+        let find_tensors = || {
+            let weights = Weights::open(&path)?;
+            let text =
+                (metadata, config.tensors(&weights, if projector.is_some() { "model.text_model" } else { "model" })?);
+            let projector = projector.map(|projector| {
+                let tensors = projector.tensors().into_iter().map(|(info, source)| weights.tensor(&source, info, None));
+                anyhow::Ok((projector.metadata(), tensors.collect::<Result<_>>()?))
+            });
+            anyhow::Ok(Self { projector: projector.transpose()?, weights, text })
+        };
+        find_tensors().with_context(|| format!("cannot convert {}", path.display()))
     }
 
-    /// The file appears at `path` only once it is whole.
-    pub fn write(self, path: &Path) -> Result<()> {
-        let infos: Vec<_> = self.tensors.iter().map(|tensor| tensor.info.clone()).collect();
-        let bar = ui::bytes_bar("convert", infos.iter().map(|info| info.bytes() as u64).sum());
-        let mut writer = GgufWriter::create(path, &self.metadata, &infos)?;
-        for tensor in &self.tensors {
-            self.weights.copy(tensor, &mut writer)?;
-            bar.inc(tensor.info.bytes() as u64);
+    /// Each file appears only once it is whole, and the model last.
+    pub fn write(self, model: &Path, projector: &Path) -> Result<()> {
+        for (path, (metadata, tensors)) in
+            self.projector.iter().map(|part| (projector, part)).chain([(model, &self.text)])
+        {
+            let infos: Vec<_> = tensors.iter().map(|tensor| tensor.info.clone()).collect();
+            let bar = ui::bytes_bar("convert", infos.iter().map(|info| info.bytes() as u64).sum());
+            let mut writer = GgufWriter::create(path, metadata, &infos)?;
+            for tensor in tensors {
+                self.weights.copy(tensor, &mut writer)?;
+                bar.inc(tensor.info.bytes() as u64);
+            }
+            writer.finish()?;
         }
-        writer.finish()
+        Ok(())
     }
 }
 
 impl Config {
-    fn read(path: &Path) -> Result<Self> {
-        let json: serde_json::Value = read_json(path)?;
+    fn read(json: &serde_json::Value) -> Result<Self> {
         let is_plain_llama = json["model_type"] == "llama"
             && json["hidden_act"] == "silu"
             && json["rope_scaling"].is_null()
             && ["attention_bias", "mlp_bias", "rope_interleaved"].iter().all(|option| json[option] != true);
-        ensure!(is_plain_llama, "only SmolLM2's architecture can be converted; name a GGUF repository");
-        let config: Self = serde_json::from_value(json).context(CONFIG)?;
+        ensure!(
+            is_plain_llama,
+            "only the architectures of SmolLM2 and SmolVLM can be converted; name a GGUF repository"
+        );
+        let config = Self::deserialize(json).context(CONFIG)?;
         let head_size = config.hidden_size.checked_div(config.num_attention_heads).unwrap_or(0);
         ensure!(head_size > 0 && head_size.is_multiple_of(2), "{CONFIG} implies a head size of {head_size}");
         ensure!(config.vocab_size <= MAX_VOCABULARY, "{CONFIG} claims more than {MAX_VOCABULARY} tokens");
@@ -114,7 +131,7 @@ impl Config {
     }
 
     /// In the order of a forward pass, so that restoring them reads the file from front to back.
-    fn tensors(&self, weights: &Weights) -> Result<Vec<Tensor>> {
+    fn tensors(&self, weights: &Weights, prefix: &str) -> Result<Vec<Tensor>> {
         let (width, ffn) = (self.hidden_size as usize, self.intermediate_size as usize);
         let head = width / self.num_attention_heads as usize;
         let kv_width = head * self.num_key_value_heads as usize;
@@ -131,16 +148,25 @@ impl Config {
             ("mlp.down_proj", "ffn_down", &[width, ffn], None),
         ];
 
-        let mut tensors = vec![weights.tensor("model.embed_tokens", "token_embd", &table, None)?];
+        let tensor = |source: &str, name: &str, shape: &[usize], rotary_head| {
+            let dims: Vec<_> = shape.iter().rev().copied().collect();
+            let stored_as = if dims.len() == 1 { TensorType::F32 } else { TensorType::F16 };
+            weights.tensor(
+                &format!("{source}.weight"),
+                TensorInfo::new(format!("{name}.weight"), &dims, stored_as),
+                rotary_head,
+            )
+        };
+        let mut tensors = vec![tensor(&format!("{prefix}.embed_tokens"), "token_embd", &table, None)?];
         for index in 0..self.num_hidden_layers {
             for (source, name, shape, rotary_head) in layer {
-                let (source, name) = (format!("model.layers.{index}.{source}"), format!("blk.{index}.{name}"));
-                tensors.push(weights.tensor(&source, &name, shape, rotary_head)?);
+                let (source, name) = (format!("{prefix}.layers.{index}.{source}"), format!("blk.{index}.{name}"));
+                tensors.push(tensor(&source, &name, shape, rotary_head)?);
             }
         }
-        tensors.push(weights.tensor("model.norm", "output_norm", &[width], None)?);
+        tensors.push(tensor(&format!("{prefix}.norm"), "output_norm", &[width], None)?);
         if !self.tie_word_embeddings {
-            tensors.push(weights.tensor("lm_head", "output", &table, None)?);
+            tensors.push(tensor("lm_head", "output", &table, None)?);
         }
         Ok(tensors)
     }

@@ -1,13 +1,12 @@
 //! Tensors from a safetensors file, a few rows at a time, as llama.cpp wants them.
 
 use std::fs::File;
-use std::io::{self, Read};
-use std::os::unix::fs::FileExt;
+use std::io::{self, Read, Seek, SeekFrom};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use half::{bf16, f16};
-use llama_paging_models::{GgufWriter, TensorInfo, TensorType};
+use llama_paging_models::{GgufWriter, TensorInfo};
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
@@ -44,16 +43,13 @@ impl Weights {
         Ok(Self { file, metadata, data_start })
     }
 
-    /// Finds the tensor `source`, which the GGUF calls `name`, and checks its shape (rows first).
-    pub fn tensor(&self, source: &str, name: &str, shape: &[usize], rotary_head: Option<usize>) -> Result<Tensor> {
-        let info = self.metadata.info(&format!("{source}.weight")).with_context(|| format!("{source} is missing"))?;
-        ensure!(info.shape == shape, "{source} has the shape {:?}, but config.json implies {shape:?}", info.shape);
-        let dtype = info.dtype;
+    /// Finds the tensor `source` that becomes `info`, and checks its shape.
+    pub fn tensor(&self, source: &str, info: TensorInfo, rotary_head: Option<usize>) -> Result<Tensor> {
+        let found = self.metadata.info(source).with_context(|| format!("{source} is missing"))?;
+        let (shape, dtype): (Vec<_>, _) = (info.dims.iter().rev().copied().collect(), found.dtype);
+        ensure!(found.shape == shape, "{source} has the shape {:?}, but config.json implies {shape:?}", found.shape);
         ensure!(matches!(dtype, Dtype::BF16 | Dtype::F16 | Dtype::F32), "{source} has the unsupported type {dtype:?}");
-        let offset = self.data_start + info.data_offsets.0 as u64;
-        let dims: Vec<usize> = shape.iter().rev().copied().collect();
-        let stored_as = if dims.len() == 1 { TensorType::F32 } else { TensorType::F16 };
-        Ok(Tensor { info: TensorInfo::new(format!("{name}.weight"), &dims, stored_as), rotary_head, dtype, offset })
+        Ok(Tensor { info, rotary_head, dtype, offset: self.data_start + found.data_offsets.0 as u64 })
     }
 
     pub fn copy(&self, tensor: &Tensor, writer: &mut GgufWriter) -> Result<()> {
@@ -73,7 +69,8 @@ impl Weights {
     fn read(&self, tensor: &Tensor, first: usize, count: usize) -> io::Result<Vec<f32>> {
         let size = tensor.dtype.bitsize() / 8;
         let mut bytes = vec![0; count * size];
-        self.file.read_exact_at(&mut bytes, tensor.offset + (first * size) as u64)?;
+        (&self.file).seek(SeekFrom::Start(tensor.offset + (first * size) as u64))?;
+        (&self.file).read_exact(&mut bytes)?;
         Ok(match tensor.dtype {
             Dtype::BF16 => bytes.as_chunks().0.iter().map(|&value| bf16::from_le_bytes(value).to_f32()).collect(),
             Dtype::F16 => bytes.as_chunks().0.iter().map(|&value| f16::from_le_bytes(value).to_f32()).collect(),

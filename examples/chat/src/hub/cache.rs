@@ -5,17 +5,13 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::{MAIN_SEPARATOR, Path, PathBuf};
 
 use anyhow::{Context, Result};
 use walkdir::WalkDir;
 
+use super::Role;
 use crate::{dirs, ui};
-
-/// `HF_HOME`, or its default.
-pub fn home() -> Result<PathBuf> {
-    dirs::from_env("HF_HOME").map_or_else(|| Ok(dirs::cache()?.join("huggingface")), Ok)
-}
 
 pub struct Cache {
     root: PathBuf,
@@ -25,20 +21,25 @@ pub struct Cache {
 
 impl Cache {
     pub fn new(repo: &str) -> Result<Self> {
-        let folder = |variable, name| dirs::from_env(variable).map_or_else(|| home().map(|home| home.join(name)), Ok);
+        let folder = |variable, name| {
+            dirs::from_env(variable).map_or_else(|| dirs::hugging_face().map(|home| home.join(name)), Ok)
+        };
         let (hub, assets) = (folder("HF_HUB_CACHE", "hub")?, folder("HF_ASSETS_CACHE", "assets")?);
         let flat = repo.replace('/', "--");
         let name = repo.rsplit('/').next().unwrap_or(repo);
         Ok(Self {
             root: hub.join(format!("models--{flat}")),
-            lock: hub.join(format!(".locks/models--{flat}")),
-            converted: assets.join(format!("llama-paging/{flat}/gguf/{name}-F16.gguf")),
+            lock: hub.join(".locks").join(format!("models--{flat}")),
+            converted: assets.join("llama-paging").join(&flat).join("gguf").join(format!("{name}-F16.gguf")),
         })
     }
 
-    /// Where the GGUF made from this repository's safetensors goes.
-    pub fn converted(&self) -> &Path {
-        &self.converted
+    /// Where a GGUF made from this repository's safetensors goes.
+    pub fn converted(&self, role: Role) -> PathBuf {
+        match role {
+            Role::Model => self.converted.clone(),
+            Role::Projector => self.converted.with_file_name("mmproj-F16.gguf"),
+        }
     }
 
     /// Makes an empty folder for the converted file, without what an interrupted conversion left there.
@@ -63,11 +64,17 @@ impl Cache {
     pub fn link(&self, commit: &str, file: &str, checksum: &str) -> io::Result<PathBuf> {
         let link = self.root.join("snapshots").join(commit).join(file);
         create_parent(&link)?;
-        let target = format!("{}blobs/{checksum}", "../".repeat(file.split('/').count() + 1));
         if !link.exists() {
             // What is there without existing is a link whose blob was deleted.
             let _ = fs::remove_file(&link);
-            std::os::unix::fs::symlink(target, &link)?;
+            #[cfg(unix)]
+            std::os::unix::fs::symlink(
+                format!("{}blobs/{checksum}", "../".repeat(file.split('/').count() + 1)),
+                &link,
+            )?;
+            // There a symbolic link takes a privilege.
+            #[cfg(windows)]
+            fs::hard_link(self.blob(checksum), &link)?;
         }
         let main = self.root.join("refs/main");
         create_parent(&main)?;
@@ -80,7 +87,7 @@ impl Cache {
         let path = self.lock.join(format!("{name}.lock"));
         let acquire = || {
             create_parent(&path)?;
-            let file = File::options().create(true).append(true).open(&path)?;
+            let file = File::options().create(true).write(true).truncate(false).open(&path)?;
             match file.try_lock() {
                 Ok(()) => {}
                 Err(TryLockError::WouldBlock) => {
@@ -98,7 +105,9 @@ impl Cache {
 /// The names of the files in a snapshot whose blobs are there.
 pub fn files_in(snapshot: &Path) -> Vec<String> {
     let files = WalkDir::new(snapshot).into_iter().flatten().filter(|entry| entry.path().is_file());
-    files.filter_map(|file| Some(file.path().strip_prefix(snapshot).ok()?.to_str()?.to_owned())).collect()
+    files
+        .filter_map(|file| Some(file.path().strip_prefix(snapshot).ok()?.to_str()?.replace(MAIN_SEPARATOR, "/")))
+        .collect()
 }
 
 pub fn create_parent(path: &Path) -> io::Result<()> {

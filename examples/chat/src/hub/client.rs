@@ -16,7 +16,6 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::typestate::WithoutBody;
 use ureq::{Agent, Body, RequestBuilder};
 
-use super::cache;
 use super::spec::is_relative_path;
 use crate::dirs;
 
@@ -140,7 +139,7 @@ impl Client {
 /// The token that `hf auth login` or the environment gives.
 fn token() -> Option<String> {
     let stored = || {
-        let path = dirs::from_env("HF_TOKEN_PATH").or_else(|| Some(cache::home().ok()?.join("token")))?;
+        let path = dirs::from_env("HF_TOKEN_PATH").or_else(|| Some(dirs::hugging_face().ok()?.join("token")))?;
         fs::read_to_string(path).ok()
     };
     env::var("HF_TOKEN").ok().or_else(stored).map(|token| token.trim().to_owned()).filter(|token| !token.is_empty())

@@ -1,7 +1,7 @@
 //! Brings one file into the cache: resumed where it broke off, and checked before it gets its name.
 
 use std::fs::{self, File};
-use std::io::{self, BufReader, Read, Seek, Write};
+use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -24,7 +24,7 @@ pub fn download(client: &Client, cache: &Cache, commit: &str, name: &str) -> Res
     if !blob.exists() {
         let partial = blob.with_extension("incomplete");
         let mut file = create_parent(&partial)
-            .and_then(|()| File::options().create(true).read(true).append(true).open(&partial))
+            .and_then(|()| File::options().create(true).read(true).write(true).truncate(false).open(&partial))
             .with_context(|| format!("cannot create {}", partial.display()))?;
         ui::note(format_args!("downloading {name} ({})", HumanBytes(remote.size)));
         complete(client, &remote, &mut file, &partial)?;
@@ -53,6 +53,7 @@ fn complete(client: &Client, remote: &Remote, file: &mut File, path: &Path) -> R
         }
         let (start, body) = client.read(remote, have)?;
         file.set_len(start)?;
+        file.seek(SeekFrom::End(0))?;
         bar.set_position(start);
         bar.reset_eta();
         append(body, file, &bar).with_context(|| format!("cannot write {}", path.display()))?;

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use self::cache::Cache;
 use self::client::{Client, Listing};
 use self::download::download;
-pub use self::spec::{Spec, parts_of};
+pub use self::spec::{Role, Spec, parts_of};
 use crate::convert::{self, Conversion};
 use crate::ui;
 
@@ -21,29 +21,31 @@ use crate::ui;
 pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
 
 /// Returns the path of the GGUF that `spec` names. What is cached is used without asking the network.
-pub fn fetch(spec: &Spec) -> Result<PathBuf> {
+pub fn fetch(spec: &Spec, role: Role) -> Result<PathBuf> {
     let cache = Cache::new(&spec.repo)?;
-    match cached(spec, &cache) {
-        Some(path) => Ok(path),
-        None => fetch_missing(spec, &cache).with_context(|| format!("cannot fetch {spec}")),
-    }
+    let path = match cached(spec, role, &cache) {
+        Some(path) => path,
+        None => fetch_missing(spec, role, &cache).with_context(|| format!("cannot fetch {spec}"))?,
+    };
+    ensure!(role == Role::Model || path.is_file(), "{spec} has no projector");
+    Ok(path)
 }
 
-fn cached(spec: &Spec, cache: &Cache) -> Option<PathBuf> {
-    if spec.file.is_none() && cache.converted().is_file() {
-        return Some(cache.converted().to_owned());
+fn cached(spec: &Spec, role: Role, cache: &Cache) -> Option<PathBuf> {
+    if spec.file.is_none() && cache.converted(Role::Model).is_file() {
+        return Some(cache.converted(role));
     }
     cache.snapshots().into_iter().find_map(|snapshot| {
         let files = cache::files_in(&snapshot);
-        let parts = spec.choose(&files).ok().filter(|parts| parts.iter().all(|part| files.contains(part)))?;
+        let parts = spec.choose(role, &files).ok().filter(|parts| parts.iter().all(|part| files.contains(part)))?;
         Some(snapshot.join(parts.first()?))
     })
 }
 
-fn fetch_missing(spec: &Spec, cache: &Cache) -> Result<PathBuf> {
+fn fetch_missing(spec: &Spec, role: Role, cache: &Cache) -> Result<PathBuf> {
     let has_sources = |snapshot: &PathBuf| convert::SOURCES.iter().all(|name| snapshot.join(name).is_file());
     if let (None, Some(snapshot)) = (&spec.file, cache.snapshots().into_iter().find(has_sources)) {
-        return convert_once(spec, cache, |name| Ok(snapshot.join(name)));
+        return convert_once(spec, role, cache, |name| Ok(snapshot.join(name)));
     }
 
     let offline = env::var("HF_HUB_OFFLINE").unwrap_or_default().to_lowercase();
@@ -51,25 +53,25 @@ fn fetch_missing(spec: &Spec, cache: &Cache) -> Result<PathBuf> {
     let client = Client::new(&spec.repo);
     let Listing { commit, files } = client.list()?;
     let get = |name: &str| download(&client, cache, &commit, name);
-    if let Some((first, rest)) = spec.choose(&files)?.split_first() {
+    if let Some((first, rest)) = spec.choose(role, &files)?.split_first() {
         let path = get(first)?;
         return rest.iter().try_for_each(|part| get(part).map(drop)).map(|()| path);
     }
     let missing = convert::SOURCES.iter().find(|&name| !files.iter().any(|file| file == name));
     ensure!(missing.is_none(), "it has no GGUF, and no {} to convert; name a GGUF repository", missing.unwrap_or(&""));
     ui::note(format_args!("fetching {spec} from Hugging Face"));
-    convert_once(spec, cache, get)
+    convert_once(spec, role, cache, get)
 }
 
 /// Converts the repository's safetensors, whose files `get` provides, unless another process is quicker.
-fn convert_once(spec: &Spec, cache: &Cache, get: impl Fn(&str) -> Result<PathBuf>) -> Result<PathBuf> {
+fn convert_once(spec: &Spec, role: Role, cache: &Cache, get: impl Fn(&str) -> Result<PathBuf>) -> Result<PathBuf> {
     let _lock = cache.lock("llama-paging-convert")?;
-    let gguf = cache.converted();
+    let gguf = cache.converted(Role::Model);
     if !gguf.is_file() {
         let conversion = Conversion::prepare(&spec.repo, get)?;
         ui::note(format_args!("converting it to {}", gguf.display()));
         cache.clear_converted().with_context(|| format!("cannot create {}", gguf.display()))?;
-        conversion.write(gguf)?;
+        conversion.write(&gguf, &cache.converted(Role::Projector))?;
     }
-    Ok(gguf.to_owned())
+    Ok(cache.converted(role))
 }

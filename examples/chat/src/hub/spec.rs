@@ -6,8 +6,25 @@ use std::str::FromStr;
 use anyhow::{Result, bail};
 use percent_encoding::percent_decode_str;
 
-/// The quantisation taken when a repository has several and the user names none, as in llama.cpp.
-const USUAL_QUANTISATION: &str = "Q4_K_M";
+/// What a GGUF holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Model,
+    Projector,
+}
+
+impl Role {
+    /// The quantisation taken when a repository has several and the user names none.
+    fn usual_quantisation(self) -> &'static str {
+        if self == Self::Model { "Q4_K_M" } else { "F16" }
+    }
+
+    /// Whether llama.cpp can be pointed at `file` for this, which it cannot at a later part of a split model.
+    fn fits(self, file: &str) -> bool {
+        let is_first = split_name(file).is_none_or(|(_, part, _)| part == 1);
+        file.ends_with(".gguf") && file.contains("mmproj") == (self == Self::Projector) && is_first
+    }
+}
 
 /// `OWNER/NAME[:FILE]`, where `FILE` is a file's name or a quantisation such as `Q8_0`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -54,13 +71,14 @@ impl fmt::Display for Spec {
 impl Spec {
     /// Every part of the GGUF that this names among `files`, first part first. Empty if `files` has no GGUF and
     /// none was named.
-    pub fn choose(&self, files: &[String]) -> Result<Vec<String>> {
-        let models: Vec<&str> = files.iter().map(String::as_str).filter(|file| is_model(file)).collect();
+    pub fn choose(&self, role: Role, files: &[String]) -> Result<Vec<String>> {
+        let models: Vec<&str> = files.iter().map(String::as_str).filter(|file| role.fits(file)).collect();
         let tagged = |tag: &str| models.iter().copied().filter(|file| has_tag(file, tag)).collect::<Vec<_>>();
         let matches = match self.file.as_deref() {
+            _ if models.is_empty() && files.iter().any(|file| Role::Model.fits(file)) => bail!("it has no projector"),
             None if models.is_empty() => return Ok(Vec::new()),
             None if models.len() == 1 => models.clone(),
-            None => tagged(USUAL_QUANTISATION),
+            None => tagged(role.usual_quantisation()),
             Some(file) if models.contains(&file) => vec![file],
             Some(tag) => tagged(tag),
         };
@@ -77,12 +95,7 @@ impl Spec {
 
 /// Whether `path` stays inside the folder that it is joined to.
 pub fn is_relative_path(path: &str) -> bool {
-    path.split('/').all(|part| !matches!(part, "" | "." | ".."))
-}
-
-/// Whether llama.cpp can be pointed at `file`: not a vision projector, nor a later part of a split model.
-fn is_model(file: &str) -> bool {
-    file.ends_with(".gguf") && !file.contains("mmproj") && split_name(file).is_none_or(|(_, part, _)| part == 1)
+    path.split('/').all(|part| !(matches!(part, "" | "." | "..") || (cfg!(windows) && part.contains(['\\', ':']))))
 }
 
 fn has_tag(file: &str, tag: &str) -> bool {
@@ -111,7 +124,7 @@ mod tests {
     use super::*;
 
     fn choose(spec: &str, files: &[&str]) -> Result<Vec<String>> {
-        spec.parse::<Spec>().unwrap().choose(&files.iter().map(ToString::to_string).collect::<Vec<_>>())
+        spec.parse::<Spec>().unwrap().choose(Role::Model, &files.iter().map(ToString::to_string).collect::<Vec<_>>())
     }
 
     #[test]
@@ -135,6 +148,9 @@ mod tests {
         for text in ["", "a", "a/b/c", "../b", "a/..", "a/b:../c.gguf", "a/b:/c.gguf", "a/b:"] {
             assert!(text.parse::<Spec>().is_err(), "{text}");
         }
+        for text in [r"a/b:..\c.gguf", "a/b:C:c.gguf"] {
+            assert_eq!(text.parse::<Spec>().is_err(), cfg!(windows), "{text}");
+        }
     }
 
     #[test]
@@ -144,6 +160,15 @@ mod tests {
         assert_eq!(choose("a/b:f16", &files).unwrap(), ["m-F16.gguf"]);
         assert_eq!(choose("a/b:m-BF16.gguf", &files).unwrap(), ["m-BF16.gguf"]);
         assert!(choose("a/b", &files[..3]).unwrap_err().to_string().contains("m-BF16.gguf, m-F16.gguf"));
+    }
+
+    #[test]
+    fn a_projector_is_chosen_apart_from_the_model() {
+        let files = ["m-F16.gguf", "mmproj-m-Q8_0.gguf", "mmproj-m-f16.gguf"].map(String::from);
+        let choose = |spec: &str, files| spec.parse::<Spec>().unwrap().choose(Role::Projector, files);
+        assert_eq!(choose("a/b", &files).unwrap(), ["mmproj-m-f16.gguf"]);
+        assert_eq!(choose("a/b:Q8_0", &files).unwrap(), ["mmproj-m-Q8_0.gguf"]);
+        assert_eq!(choose("a/b", &files[..1]).unwrap_err().to_string(), "it has no projector");
     }
 
     #[test]

@@ -133,6 +133,7 @@ fn an_empty_reply_does_not_break_a_template_that_refuses_one() {
     assert_eq!(run(chat.arg(user.write("template", template)), "One\nTwo\n").ok().stdout, "\n\n");
 }
 
+#[cfg(unix)]
 #[test]
 fn the_opencl_device_answers_after_an_eviction() {
     let user = User::new();
@@ -147,6 +148,7 @@ fn the_opencl_device_answers_after_an_eviction() {
 }
 
 /// The variables that find the drivers, and the caches of compiled kernels that the other tests share.
+#[cfg(unix)]
 fn opencl() -> impl Iterator<Item = (String, String)> {
     std::env::vars()
         .filter(|(name, _)| ["HOME", "XDG_", "OCL_", "POCL_", "LD_"].iter().any(|start| name.starts_with(start)))

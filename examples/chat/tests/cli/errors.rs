@@ -13,7 +13,7 @@ use crate::user::{BINARY, User, finish, run, tiny};
 fn a_bad_model() {
     let (user, model) = (User::new(), fs::read(tiny(Family::Llama)).unwrap());
     let fails = |path: &Path, cause| run(&mut user.chat_with(path, ""), "Hi\n").fails_with(cause);
-    fails(&user.path("missing.gguf"), "No such file");
+    fails(&user.path("missing.gguf"), "os error 2");
     fails(&user.path(""), "folder");
     fails(&user.write("m.gguf", ""), "empty");
     fails(&user.write("m.gguf", "<html>"), "not a GGUF");
@@ -26,14 +26,14 @@ fn a_bad_model() {
 #[test]
 fn a_bad_document() {
     let user = User::new();
-    let fails = |path: &Path, cause| {
+    let fails = |path: &Path, cause: &str| {
         run(user.chat_with(&tiny(Family::Llama), "-c 256 -f").arg(path), "Hi\n").fails_with(cause);
     };
-    fails(&user.path("missing.txt"), "missing.txt: No such file");
+    fails(&user.path("missing.txt"), &format!("missing.txt: {}", std::io::Error::from_raw_os_error(2)));
     fails(&user.write("a.pdf", "%PDF-1.7"), "PDF");
     fails(&user.write("long.txt", "word ".repeat(300)), "too long for the context of 256");
     fails(&user.write("longer.txt", "word ".repeat(1 << 20)), "too long for the context of 256");
-    File::create(user.path("huge.txt")).unwrap().set_len(1 << 40).unwrap();
+    File::create(user.path("huge.txt")).unwrap().set_len(if cfg!(windows) { 1 << 30 } else { 1 << 40 }).unwrap();
     fails(&user.path("huge.txt"), "limit of 8.00 MiB");
 }
 

@@ -1,6 +1,7 @@
 //! Downloads, the cache and conversion.
 
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 
 use llama_paging_models::Family;
@@ -72,7 +73,11 @@ fn a_gguf_goes_to_the_standard_cache_and_then_needs_no_network() {
     assert_eq!(again.stdout, first.stdout);
     let repository = user.path(".cache/huggingface/hub/models--some--model");
     let link = repository.join(format!("snapshots/{COMMIT}/a b-Q8_0.gguf"));
-    assert_eq!(run(&mut online(&user, &hub, "fetch", ":Q8_0"), "").ok().stdout, format!("{}\n", link.display()));
+    assert_eq!(
+        run(&mut online(&user, &hub, "fetch", ":Q8_0"), "").ok().stdout.strip_suffix('\n').map(Path::new),
+        Some(&*link)
+    );
+    #[cfg(unix)]
     assert!(fs::read_link(link).unwrap().starts_with("../../blobs"));
     assert_eq!(fs::read_to_string(repository.join("refs/main")).unwrap(), COMMIT);
 }

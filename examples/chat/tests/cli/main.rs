@@ -4,7 +4,9 @@ mod chat;
 mod conversation;
 mod errors;
 mod fetch;
+#[cfg(unix)]
 mod gpu;
 mod mock_hub;
+#[cfg(unix)]
 mod terminal;
 mod user;

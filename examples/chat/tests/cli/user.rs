@@ -12,11 +12,12 @@ use tempfile::TempDir;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_llama-paging");
 
+/// The name of the home folder has spaces and two scripts.
 pub struct User(TempDir);
 
 impl User {
     pub fn new() -> Self {
-        Self(scratch())
+        Self(tempfile::Builder::new().prefix("Zoë 山田 ").tempdir_in(scratch().path().parent().unwrap()).unwrap())
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -31,8 +32,12 @@ impl User {
     /// With none of the developer's tokens, proxies or caches, and offline unless a test says otherwise.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
-        command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
-        command.env("HOME", self.0.path()).env("HF_HUB_OFFLINE", "1").current_dir(self.0.path());
+        command
+            .env_clear()
+            .envs(["PATH", "SystemRoot"].iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
+        let homes: &[_] = if cfg!(windows) { &["USERPROFILE", "LOCALAPPDATA"] } else { &["HOME"] };
+        command.envs(homes.iter().map(|name| (name, self.0.path())));
+        command.env("HF_HUB_OFFLINE", "1").current_dir(self.0.path());
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command
     }

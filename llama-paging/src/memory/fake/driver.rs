@@ -74,7 +74,7 @@ impl Driver for FakeDriver {
 
     fn reserve(&self, len: usize) -> Result<usize> {
         attempt(Call::Allocate)?;
-        let mapping = Mapping::new(len, GRANULE)?;
+        let mapping = Mapping::reserve(len, GRANULE)?;
         // SAFETY: nothing points into the mapping yet.
         unsafe { mapping.pages.set_trap(0..len, true) }?;
         let start = mapping.pages.base.expose_provenance();

@@ -158,6 +158,7 @@ impl Provider for Gpu {
             alignment,
             computes_on_cpu: false,
             reads_in_place: imports && alignment == super::FILE_ALIGNMENT,
+            empty_blocks_fault: false,
             uploads: !imports,
             frees_whole_spans: true,
             job_bytes: 2 * FRAME,

@@ -14,6 +14,7 @@ use scratch::HostScratch;
 use super::{BufferRequest, Capabilities, Cuts, FILE_ALIGNMENT, Memory, Provider, Scratch, name_of};
 use crate::error::{PagerError, Result};
 use crate::layout::{FRAME, Place};
+use crate::os::UNCOMMITTED_READS_AS_ZEROS;
 
 const CAPABILITIES: Capabilities = Capabilities {
     place: Place::Host,
@@ -21,6 +22,7 @@ const CAPABILITIES: Capabilities = Capabilities {
     alignment: FILE_ALIGNMENT,
     computes_on_cpu: true,
     reads_in_place: true,
+    empty_blocks_fault: !UNCOMMITTED_READS_AS_ZEROS,
     uploads: false,
     frees_whole_spans: false,
     // No two threads then fault in the same huge page.

@@ -2,7 +2,7 @@
 //!
 //! Extents need not be whole pages: quantised blocks, experts and strips of transposed values are
 //! not. So each page counts its committed bytes, and is freed when none is left. Bytes that are not
-//! committed are always zero.
+//! committed are always zero, though on Windows a page with no committed byte cannot be read.
 
 use std::ops::Range;
 use std::sync::Mutex;
@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use crate::error::Result;
 use crate::layout::{Extent, FRAME, joined, merged};
 use crate::memory::{Capabilities, Contents, Fill, Memory, Release};
-use crate::os::{Mapping, page_size};
+use crate::os::{Mapping, UNCOMMITTED_READS_AS_ZEROS, page_size};
 use crate::sync::lock;
 
 pub(crate) struct HostMemory {
@@ -37,10 +37,10 @@ struct Frame {
 }
 
 impl HostMemory {
-    /// With `trap`, touching an evicted page is a fault.
+    /// With `trap`, touching an evicted page is a fault, as on Windows it always is.
     pub fn new(len: usize, contents: Contents, trap: bool) -> Result<Self> {
         let len = len.max(1).next_multiple_of(FRAME);
-        let mapping = Mapping::new(len, FRAME)?;
+        let (mapping, trap) = (Mapping::reserve(len, FRAME)?, trap && UNCOMMITTED_READS_AS_ZEROS);
         mapping.pages.set_huge(0..len, false);
         if trap && contents == Contents::Weights {
             // SAFETY: nothing points into the mapping yet.
@@ -73,6 +73,17 @@ impl HostMemory {
         let runs = if self.trap { self.page_runs(ranges) } else { Vec::new() };
         // SAFETY: inside the mapping, and access is only being allowed.
         runs.into_iter().try_for_each(|run| unsafe { self.mapping.pages.set_trap(run, false) })
+    }
+
+    /// Has the system commit all the pages that `ranges` add, or none.
+    fn commit_pages(&self, ledger: &Ledger, ranges: &[Range<usize>]) -> Result<()> {
+        let fresh =
+            ranges.iter().flat_map(|bytes| self.pages_of(bytes)).filter(|&page| ledger.committed_bytes[page] == 0);
+        let (runs, pages) = (merged(fresh.map(|page| scale(page..page + 1, self.page))), &self.mapping.pages);
+        runs.iter().try_for_each(|run| pages.commit(run.clone())).inspect_err(|_| {
+            // SAFETY: no byte of these pages is committed.
+            runs.iter().for_each(|run| unsafe { pages.discard(run.clone()) });
+        })
     }
 
     /// Returns `freed` pages to the system.
@@ -124,6 +135,9 @@ impl Memory for HostMemory {
         let ranges = byte_ranges(extents);
         let mut ledger = lock(&self.ledger);
         self.stop_trapping(&ranges)?;
+        if !UNCOMMITTED_READS_AS_ZEROS {
+            self.commit_pages(&ledger, &ranges)?;
+        }
 
         let mut fresh_frames = Vec::new();
         let mut fresh_pages = Vec::new();

@@ -65,7 +65,7 @@ impl Scratch for HostScratch {
     fn release(&self) {
         if !std::mem::take(&mut *lock(&self.touched)).is_empty() {
             // SAFETY: the memory is still allocated, as `new` requires, and the pager releases only between graphs.
-            unsafe { self.pages.discard(0..self.pages.len) };
+            unsafe { self.pages.abandon() };
         }
     }
 }

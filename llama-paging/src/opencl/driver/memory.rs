@@ -8,10 +8,7 @@ use cl3::ext::*;
 
 use super::{Context, Handle, Queue};
 use crate::opencl::error::{OpenClError, Result};
-use crate::os::Pages;
-
-/// Direct I/O needs its buffers on such a boundary.
-pub(in crate::opencl) const PAGE: usize = 4096;
+use crate::os::{Pages, io_alignment};
 
 /// A plain buffer.
 pub(in crate::opencl) struct Buffer(pub(super) Handle);
@@ -19,6 +16,17 @@ pub(in crate::opencl) struct Buffer(pub(super) Handle);
 impl Buffer {
     pub fn new(context: &Context, len: usize) -> Result<Self> {
         create!(clCreateBuffer(context.handle.0, CL_MEM_READ_WRITE, len, ptr::null_mut())).map(Self)
+    }
+
+    /// A buffer and its address, which the driver keeps. Needs [`Facts::buffer_addresses`](super::Facts).
+    pub fn at_fixed_address(context: &Context, len: usize) -> Result<(Self, u64)> {
+        let properties = [CL_MEM_DEVICE_PRIVATE_ADDRESS_EXT, CL_TRUE.into(), 0];
+        let (properties, flags, none) = (properties.as_ptr(), CL_MEM_READ_WRITE, ptr::null_mut());
+        let buffer = Self(create!(clCreateBufferWithProperties(context.handle.0, properties, flags, len, none))?);
+        let mut address = 0u64;
+        let answer = (&raw mut address).cast();
+        check!(clGetMemObjectInfo(buffer.0.0, CL_MEM_DEVICE_ADDRESS_EXT, size_of::<u64>(), answer, none.cast()))?;
+        Ok((buffer, address))
     }
 }
 
@@ -41,14 +49,14 @@ impl Shared {
     pub fn new(context: &Arc<Context>, len: usize, from_heap: bool) -> Result<Self> {
         let flags = CL_MEM_READ_WRITE | CL_MEM_SVM_FINE_GRAIN_BUFFER;
         // A driver may refuse any alignment above that of its largest type, so there is a page to spare.
-        match call!(clSVMAlloc(context.handle.0, flags, len + PAGE, 0)) {
+        match call!(clSVMAlloc(context.handle.0, flags, len + io_alignment(), 0)) {
             Some(raw) if !raw.is_null() => Ok(Self { context: context.clone(), raw: Handle(raw), len, from_heap }),
             _ => Err(OpenClError::Call { call: "clSVMAlloc", code: CL_MEM_OBJECT_ALLOCATION_FAILURE }),
         }
     }
 
     pub fn start(&self) -> *mut u8 {
-        self.raw.0.map_addr(|address| address.next_multiple_of(PAGE)).cast()
+        self.raw.0.map_addr(|address| address.next_multiple_of(io_alignment())).cast()
     }
 }
 
@@ -57,10 +65,7 @@ impl Drop for Shared {
         if self.from_heap {
             // SAFETY: the whole pages inside this allocation are ours, and nothing reads them again.
             // `free` alone would keep them in the process.
-            unsafe {
-                let pages = Pages::within(self.start(), self.len);
-                pages.discard(0..pages.len);
-            }
+            unsafe { Pages::within(self.start(), self.len).abandon() };
         }
         call!(clSVMFree(self.context.handle.0, self.raw.0));
     }
@@ -76,7 +81,8 @@ pub(in crate::opencl) struct Pinned {
 
 impl Pinned {
     pub fn new(context: &Context, queue: &Arc<Queue>, len: usize) -> Result<Self> {
-        let (flags, access, size) = (CL_MEM_READ_WRITE | CL_MEM_ALLOC_HOST_PTR, CL_MAP_READ | CL_MAP_WRITE, len + PAGE);
+        let (flags, access, size) =
+            (CL_MEM_READ_WRITE | CL_MEM_ALLOC_HOST_PTR, CL_MAP_READ | CL_MAP_WRITE, len + io_alignment());
         let buffer = Buffer(create!(clCreateBuffer(context.handle.0, flags, size, ptr::null_mut()))?);
         let (no_events, no_event) = (ptr::null(), ptr::null_mut());
         let mapped =
@@ -85,7 +91,7 @@ impl Pinned {
     }
 
     fn start(&self) -> *mut u8 {
-        self.mapped.0.map_addr(|address| address.next_multiple_of(PAGE)).cast()
+        self.mapped.0.map_addr(|address| address.next_multiple_of(io_alignment())).cast()
     }
 }
 

@@ -32,7 +32,7 @@ mod queue;
 use std::ffi::c_void;
 use std::ptr;
 
-pub(super) use memory::{Buffer, PAGE, Pinned, Shared};
+pub(super) use memory::{Buffer, Pinned, Shared};
 pub(super) use program::{Argument, Kernel, Program};
 pub(super) use query::{Facts, all_devices};
 pub(super) use queue::{Grid, Queue, Timer};

@@ -42,9 +42,13 @@ impl Program {
         binaries.to_vec_vec_uchar().pop().filter(|binary| !binary.is_empty())
     }
 
-    pub fn kernel(&self, name: &str) -> Result<Kernel> {
+    pub fn kernel(&self, context: &Context, name: &str) -> Result<Kernel> {
         let name = CString::new(name).unwrap_or_default();
-        create!(clCreateKernel(self.0.0, name.as_ptr())).map(Kernel)
+        let mut kernel = Kernel { handle: create!(clCreateKernel(self.0.0, name.as_ptr()))?, group_items: 0 };
+        let (handle, device, answer) = (kernel.handle.0, context.device.0, (&raw mut kernel.group_items).cast());
+        let (question, len) = (CL_KERNEL_WORK_GROUP_SIZE, size_of::<usize>());
+        check!(clGetKernelWorkGroupInfo(handle, device, question, len, answer, ptr::null_mut()))?;
+        Ok(kernel)
     }
 }
 
@@ -73,23 +77,37 @@ impl<'a> Argument<'a> {
 }
 
 /// A kernel, which keeps its program alive.
-pub(in crate::opencl) struct Kernel(pub(super) Handle);
+pub(in crate::opencl) struct Kernel {
+    pub(super) handle: Handle,
+    /// The most items in a work-group. A kernel that needs many registers has fewer than its device.
+    pub group_items: usize,
+}
 
 impl Kernel {
     pub fn set_arguments(&mut self, arguments: &[Argument]) -> Result<()> {
         let mut numbered = arguments.iter().zip(0..);
-        numbered.try_for_each(|(argument, index)| check!(clSetKernelArg(self.0.0, index, argument.len, argument.start)))
+        numbered.try_for_each(|(argument, index)| {
+            check!(clSetKernelArg(self.handle.0, index, argument.len, argument.start))
+        })
     }
 
     /// Names the shared memory that the kernel reaches by address, and not through an argument.
-    pub fn declare(&mut self, addresses: &[usize]) -> Result<()> {
-        let (len, start) = (size_of_val(addresses), addresses.as_ptr().cast());
-        check!(clSetKernelExecInfo(self.0.0, CL_KERNEL_EXEC_INFO_SVM_PTRS, len, start))
+    pub fn declare_shared(&mut self, addresses: &[u64]) -> Result<()> {
+        self.declare(CL_KERNEL_EXEC_INFO_SVM_PTRS, &Vec::from_iter(addresses.iter().map(|&address| address as usize)))
+    }
+
+    /// The same for buffers at fixed addresses.
+    pub fn declare_buffers(&mut self, addresses: &[u64]) -> Result<()> {
+        self.declare(CL_KERNEL_EXEC_INFO_DEVICE_PTRS_EXT, addresses)
+    }
+
+    fn declare<T>(&mut self, kind: cl_kernel_exec_info, addresses: &[T]) -> Result<()> {
+        check!(clSetKernelExecInfo(self.handle.0, kind, size_of_val(addresses), addresses.as_ptr().cast()))
     }
 }
 
 impl Drop for Kernel {
     fn drop(&mut self) {
-        call!(clReleaseKernel(self.0.0));
+        call!(clReleaseKernel(self.handle.0));
     }
 }

@@ -24,6 +24,8 @@ pub(in crate::opencl) struct Facts {
     pub fine_grained_svm: bool,
     /// Whether its memory is the host's RAM.
     pub unified_memory: bool,
+    /// Whether it has `cl_ext_buffer_device_address`, and so promises that a plain buffer keeps its address.
+    pub buffer_addresses: bool,
     pub compute_units: usize,
     pub group_items: usize,
     pub local_bytes: u64,
@@ -55,6 +57,7 @@ impl Facts {
             has_long: text(data(CL_DEVICE_PROFILE)) == "FULL_PROFILE" || extensions.contains("cles_khr_int64"),
             fine_grained_svm: number(CL_DEVICE_SVM_CAPABILITIES) & CL_DEVICE_SVM_FINE_GRAIN_BUFFER != 0,
             unified_memory: number(CL_DEVICE_HOST_UNIFIED_MEMORY) != 0,
+            buffer_addresses: extensions.contains("cl_ext_buffer_device_address"),
             compute_units: number(CL_DEVICE_MAX_COMPUTE_UNITS).max(1) as usize,
             group_items: number(CL_DEVICE_MAX_WORK_GROUP_SIZE) as usize,
             local_bytes: number(CL_DEVICE_LOCAL_MEM_SIZE),
@@ -62,6 +65,15 @@ impl Facts {
             allocation_bytes: number(CL_DEVICE_MAX_MEM_ALLOC_SIZE),
             nvidia_generation: if is_nvidia { number(CL_DEVICE_COMPUTE_CAPABILITY_MAJOR_NV) } else { 0 },
         }
+    }
+
+    pub fn takes_system_ram(&self) -> bool {
+        self.is_cpu || self.unified_memory
+    }
+
+    /// A discrete AMD card has fine-grained SVM too, but that is the host's RAM, which kernels read over the bus.
+    pub fn can_share_memory(&self) -> bool {
+        self.fine_grained_svm && self.takes_system_ram()
     }
 }
 

@@ -49,7 +49,7 @@ impl Queue {
     fn enqueue(&self, kernel: &Kernel, Grid { groups, items }: Grid, event: *mut cl_event) -> Result<()> {
         let (global, local) = ([groups[0] * items, groups[1], groups[2]], [items, 1, 1]);
         let (global, local) = (global.as_ptr(), local.as_ptr());
-        check!(clEnqueueNDRangeKernel(self.0.0, kernel.0.0, 3, null(), global, local, 0, null(), event))
+        check!(clEnqueueNDRangeKernel(self.0.0, kernel.handle.0, 3, null(), global, local, 0, null(), event))
     }
 
     pub fn read(&self, buffer: &Buffer, from: Extent, out: &mut [u8]) -> Result<()> {

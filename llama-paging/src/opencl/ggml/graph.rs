@@ -8,18 +8,6 @@ use llama_cpp_sys_2::*;
 
 use super::Node;
 
-unsafe extern "C" {
-    // Exported by ggml, and declared in its internal header.
-    fn ggml_can_fuse_subgraph_ext(
-        graph: *const ggml_cgraph,
-        nodes: *const c_int,
-        count: c_int,
-        operations: *const ggml_op,
-        outputs: *const c_int,
-        output_count: c_int,
-    ) -> bool;
-}
-
 #[derive(Clone, Copy)]
 pub(in crate::opencl) struct Graph<'a> {
     raw: *mut ggml_cgraph,
@@ -50,8 +38,9 @@ impl<'a> Graph<'a> {
             (indices[count], operations[count]) = (index as c_int, node.op);
             count += 1;
         }
-        let last = *nodes.end() as c_int;
         // SAFETY: both arrays have `count` entries, and each index is that of a node.
-        unsafe { ggml_can_fuse_subgraph_ext(self.raw, indices.as_ptr(), count as c_int, operations.as_ptr(), &last, 1) }
+        unsafe {
+            llama_paging_sys::llama_paging_can_fuse(self.raw, indices.as_ptr(), operations.as_ptr(), count as c_int)
+        }
     }
 }

@@ -10,7 +10,7 @@ use crate::opencl::error::{OpenClError, Result};
 use crate::opencl::ggml::Node;
 use crate::opencl::lane::Lane;
 use crate::opencl::programs::Variant;
-use crate::opencl::tuning::{MIN_GROUP, Style, Tuning};
+use crate::opencl::tuning::{MIN_GROUP, Style};
 
 /// Mirrors `Plan` in `kernels/queries.cl`.
 #[derive(Clone, Copy)]
@@ -63,8 +63,8 @@ impl<'a> Attention<'a> {
         (readable && alike && mask_fits && !has_alibi && !has_sinks).then_some(Self { q, k, v, mask, out })
     }
 
-    fn divide(&self, tuning: &Tuning, queries: usize) -> Division {
-        let [head, cells, ..] = self.k.shape();
+    fn divide(&self, lane: &Lane, queries: usize) -> Result<Division> {
+        let ([head, cells, ..], tuning) = (self.k.shape(), &lane.gpu.tuning);
         let constants = [("HEAD", head), ("CAPPED", (self.out.float_parameter(2) != 0.0).into())];
         let suits_matrix_units = self.k.type_ == GGML_TYPE_F16
             && matches!(head, 64 | 128 | 256)
@@ -78,13 +78,16 @@ impl<'a> Attention<'a> {
             } else {
                 ("attention_mma", 16, 32 * warps, 128, 32)
             };
-            return Division { kernel: Variant::new(name, &constants), tile, items, group_items, cells, wanted };
+            let kernel = Variant::new(name, &constants);
+            if lane.can_run(&kernel, group_items)? {
+                return Ok(Division { kernel, tile, items, group_items, cells, wanted });
+            }
         }
         let tile = queries.next_power_of_two().clamp(2, 8);
         let constants = [constants[0], constants[1], ("QUERIES", tile), ("TYPE", self.k.type_ as usize)];
         let wanted = tuning.compute_units * MIN_GROUP * if tuning.style == Style::Vector { 2 } else { 16 };
         let kernel = Variant::new("attention", &constants);
-        Division { kernel, tile, items: MIN_GROUP, group_items: MIN_GROUP, cells: MIN_GROUP, wanted }
+        Ok(Division { kernel, tile, items: MIN_GROUP, group_items: MIN_GROUP, cells: MIN_GROUP, wanted })
     }
 
     /// Keys or values. The kernels look a block up once for many cells, so cell 0 must start a block.
@@ -105,7 +108,7 @@ impl<'a> Attention<'a> {
     pub fn run(self, lane: &mut Lane) -> Result<()> {
         let ([head, tokens, heads, streams], [_, cells, kv_heads, _]) = (self.q.shape(), self.k.shape());
         let (group, queries) = (heads / kv_heads, self.q.rows());
-        let division = self.divide(&lane.gpu.tuning, tokens * group);
+        let division = self.divide(lane, tokens * group)?;
         let tiles = (tokens * group).div_ceil(division.tile);
         let items = tiles * kv_heads * division.items;
         let split_tokens =

@@ -68,21 +68,24 @@ impl<'a> Map<'a> {
         let (mut a, mut to) = (Operand::new(lane, first)?, Operand::new(lane, out)?);
         let mut b = Operand::new(lane, second.filter(|_| !matches!(kind, Kind::Copy)))?;
         let walked = if matches!(kind, Kind::Copy | Kind::SetRows) { first } else { out };
-        let items = lane.gpu.tuning.items;
+        let name = match kind {
+            Kind::Binary => "binary",
+            Kind::Unary(_) => "unary",
+            Kind::Copy => "copy",
+            Kind::GetRows => "get_rows",
+            Kind::SetRows => "set_rows",
+        };
+        let (kernel, items) = lane.widest(|items| Variant::new(name, &[("ITEMS", items)]))?;
         let grid = Grid::covering(walked.shape()[0].div_ceil(8) * walked.rows(), items);
-        let kernel = |name| Variant::new(name, &[("ITEMS", items)]);
         match kind {
-            Kind::Binary => {
-                lane.launch(&kernel("binary"), arguments![a, b, to, u32::from(out.op == GGML_OP_MUL)], grid)
-            }
-            Kind::GetRows => lane.launch(&kernel("get_rows"), arguments![a, b, to], grid),
-            Kind::SetRows => lane.launch(&kernel("set_rows"), arguments![a, b, to], grid),
+            Kind::Binary => lane.launch(&kernel, arguments![a, b, to, u32::from(out.op == GGML_OP_MUL)], grid),
+            Kind::GetRows | Kind::SetRows => lane.launch(&kernel, arguments![a, b, to], grid),
             Kind::Copy => {
                 if first.ne != out.ne {
                     let (shape, element) = (first.shape(), if out.type_ == GGML_TYPE_F16 { 2 } else { 4 });
                     to = to.seen_as(shape, std::array::from_fn(|dim| element * shape[..dim].iter().product::<usize>()));
                 }
-                lane.launch(&kernel("copy"), arguments![a, to], grid)
+                lane.launch(&kernel, arguments![a, to], grid)
             }
             Kind::Unary(function) => {
                 if out.op == GGML_OP_GLU && second.is_none() {
@@ -92,7 +95,7 @@ impl<'a> Map<'a> {
                     later.place.address += (out.shape()[0] * first.nb[0]) as u64;
                 }
                 let (scale, bias) = (out.float_parameter(0), out.float_parameter(1));
-                lane.launch(&kernel("unary"), arguments![a, b, to, function, scale, bias], grid)
+                lane.launch(&kernel, arguments![a, b, to, function, scale, bias], grid)
             }
         }
     }

@@ -81,6 +81,10 @@ impl<'a> Product<'a> {
             }
             _ => None,
         };
+        let batched = match batched {
+            Some((kernel, grid)) if !lane.can_run(&kernel, grid.items)? => None,
+            other => other,
+        };
 
         let (mut done, mut addend, mut gate, mut function) = (1, None, None, Activation::None);
         if let Some((sum, other)) = self.sum(ahead) {
@@ -97,13 +101,15 @@ impl<'a> Product<'a> {
             return lane.launch(&kernel, arguments![weights, x, addend, out], grid).map(|()| done);
         }
 
-        let (team, items) = if tuning.style == Style::Vector { (1, 16) } else { (32, tuning.items) };
+        let team = if tuning.style == Style::Vector { 1 } else { 32 };
         let together = if columns == 1 { 1 } else { FEW };
-        let constants =
-            [kind, ("COLUMNS", together), ("GATED", gate.is_some().into()), ("TEAM", team), ("ITEMS", items)];
+        let variant_for = |items| {
+            let gated = ("GATED", gate.is_some().into());
+            Variant::new("mul_mat_vec", &[kind, ("COLUMNS", together), gated, ("TEAM", team), ("ITEMS", items)])
+        };
+        let (kernel, items) = if team == 1 { (variant_for(16), 16) } else { lane.widest(variant_for)? };
         let grid = Grid { groups: [(rows * team).div_ceil(items), columns.div_ceil(together), batches], items };
         let gate = Operand::new(lane, gate)?;
-        let kernel = Variant::new("mul_mat_vec", &constants);
         lane.launch(&kernel, arguments![weights, x, addend, out, gate, function], grid).map(|()| done)
     }
 }

@@ -24,7 +24,9 @@ fn facts() -> Facts {
 
 fn open(facts: &Facts, options: &Options) -> Registration {
     let gpu = Gpu::open(facts, options).expect("the device opens");
-    eprintln!("{}: {:?} kernels, shared memory: {}", facts.name, gpu.tuning.style, gpu.shares_memory);
+    let Facts { name, buffer_addresses, .. } = facts;
+    let (style, shared) = (gpu.tuning.style, gpu.shares_memory);
+    eprintln!("{name}: {style:?} kernels, shared memory: {shared}, fixed buffer addresses: {buffer_addresses}");
     Registration::new(gpu, "test")
 }
 

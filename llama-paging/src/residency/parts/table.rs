@@ -23,8 +23,9 @@ pub struct UnitTable {
     discarded: Vec<Arc<Blob>>,
 }
 
-/// Units that need no write go first, then the coldest, and of those the latest layer, which a pass needs last.
-type Rank = (bool, u64, Reverse<Layer>);
+/// Units that need no write go first: a projector's, then the coldest, and of those the latest layer, which a pass needs
+/// last.
+type Rank = (bool, bool, u64, Reverse<Layer>);
 
 /// Counts that only grow, by which a waiter can tell that something has happened.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -52,9 +53,10 @@ pub struct Entry {
 /// Sizes of a region's units.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Totals {
-    /// Evicted, but for embedding rows, which are never all restored.
+    /// Evicted, but for embedding rows, which are never all restored, and for projectors, which text does not need.
     pub absent: u64,
-    /// The part of `absent` that only flash holds.
+    pub absent_projector: u64,
+    /// The part of those two that only flash holds.
     pub only_on_flash: u64,
     /// Committed, and not yet restored.
     pub unfilled: u64,
@@ -70,7 +72,8 @@ impl Totals {
         let bytes_if = |condition: bool| if condition { part.bytes() } else { 0 };
         let absent = unit.residence == Residence::Absent && part.kind != Kind::Lookup;
         Self {
-            absent: bytes_if(absent),
+            absent: bytes_if(absent && part.kind != Kind::Projector),
+            absent_projector: bytes_if(absent && part.kind == Kind::Projector),
             only_on_flash: bytes_if(absent && unit.blob.is_none()),
             unfilled: bytes_if(matches!(unit.residence, Residence::Queued | Residence::Loading)),
             experts_not_resident: bytes_if(part.kind == Kind::Expert && unit.residence != Residence::Resident),
@@ -79,9 +82,15 @@ impl Totals {
         }
     }
 
+    /// What a pass can read ahead.
+    pub fn lacking(self) -> u64 {
+        self.absent + self.absent_projector
+    }
+
     fn combine(self, other: Self, operation: fn(u64, u64) -> u64) -> Self {
         Self {
             absent: operation(self.absent, other.absent),
+            absent_projector: operation(self.absent_projector, other.absent_projector),
             only_on_flash: operation(self.only_on_flash, other.only_on_flash),
             unfilled: operation(self.unfilled, other.unfilled),
             experts_not_resident: operation(self.experts_not_resident, other.experts_not_resident),
@@ -107,7 +116,8 @@ fn is_unused(unit: &Unit) -> bool {
 fn rank(part: &Part, unit: &Unit) -> Option<Rank> {
     let unwanted = !unit.usage.kept && unit.usage.claims == 0 && is_unused(unit);
     let holds_memory = unit.is_committed() || unit.blob.is_some();
-    (unwanted && holds_memory).then(|| (!unit.on_flash(), unit.usage.heat.to_bits(), Reverse(part.layer)))
+    (unwanted && holds_memory)
+        .then(|| (!unit.on_flash(), part.kind != Kind::Projector, unit.usage.heat.to_bits(), Reverse(part.layer)))
 }
 
 impl Entry {
@@ -254,7 +264,8 @@ impl UnitTable {
 
     /// Whether none of a region's units has to be restored.
     pub fn is_resident(&self, region: RegionId) -> bool {
-        self.entry(region).is_some_and(|Entry { totals, .. }| totals.absent + totals.absent_rows + totals.unfilled == 0)
+        self.entry(region)
+            .is_some_and(|Entry { totals, .. }| totals.lacking() + totals.absent_rows + totals.unfilled == 0)
     }
 
     pub fn pin_region(&mut self, region: RegionId) {
@@ -336,7 +347,7 @@ mod tests {
 
     #[test]
     fn totals_and_ranking_agree_with_a_recount_after_any_changes() {
-        let (mut table, all) = table_of(&[Kind::Dense, Kind::Expert, Kind::Lookup].repeat(4));
+        let (mut table, all) = table_of(&[Kind::Dense, Kind::Expert, Kind::Lookup, Kind::Projector].repeat(3));
         let mut rng = SmallRng::seed_from_u64(3);
         table.start_ranking();
         for _ in 0..500 {

@@ -3,9 +3,8 @@
 use std::error::Error;
 
 #[cfg(not(feature = "beside"))]
-use llama_cpp_2::{Pager, PagerConfig};
-#[cfg(feature = "beside")]
-use llama_paging::{Pager, PagerConfig};
+use llama_cpp_2 as llama_paging;
+use llama_paging::{Pager, PagerConfig, PagerError, load_from_open_file};
 
 use llama_cpp_2::context::params::LlamaContextParams;
 use llama_cpp_2::llama_backend::LlamaBackend;
@@ -15,7 +14,8 @@ use llama_cpp_2::model::params::LlamaModelParams;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
-/// Returns 0 if the model in `MODEL` pages through the folder in `CACHE` and gives stock's logits.
+/// Returns 0 if the model in `MODEL` pages through the folder in `CACHE` and gives stock's logits. With `UNPATCHED`,
+/// the pager has to refuse for that reason instead.
 #[unsafe(no_mangle)]
 pub extern "C" fn pages() -> i32 {
     i32::from(compare().inspect_err(|error| eprintln!("{error}")).is_err())
@@ -24,9 +24,18 @@ pub extern "C" fn pages() -> i32 {
 fn compare() -> Result<()> {
     let mut backend = LlamaBackend::init()?;
     backend.void_logs();
+    #[cfg(feature = "dynamic-backends")]
+    llama_cpp_2::llama_backend::load_backends();
     let stock = answer(&backend, || Ok(()))?;
 
-    let pager = Pager::new(PagerConfig::new(std::env::var("CACHE")?).with_trap(true))?;
+    let pager = match (Pager::new(PagerConfig::new(std::env::var("CACHE")?).with_trap(true)), std::env::var("UNPATCHED")) {
+        (Err(PagerError::Unpatched(reason)), Ok(expected)) if reason.contains(&expected) => {
+            let is_stock = llama_paging::opencl::enable().is_err() && stock == answer(&backend, || Ok(()))?;
+            return if is_stock { Ok(()) } else { Err("llama.cpp is not stock".into()) };
+        }
+        (Ok(_), Ok(_)) => return Err("a pager has started".into()),
+        (pager, _) => pager?,
+    };
     let paged = answer(&backend, || {
         let before = resident_kib()?;
         let written = pager.evict_to(0)?.written_bytes;
@@ -39,7 +48,8 @@ fn compare() -> Result<()> {
 
 /// The bits of the logits after two decodes.
 fn answer(backend: &LlamaBackend, between: impl Fn() -> Result<()>) -> Result<Vec<u32>> {
-    let model = LlamaModel::load_from_file(backend, std::env::var("MODEL")?, &LlamaModelParams::default())?;
+    let file = std::fs::File::open(std::env::var("MODEL")?)?;
+    let model: LlamaModel = load_from_open_file(backend, &file, 0, None, &LlamaModelParams::default())?;
     let mut context = model.new_context(backend, LlamaContextParams::default().with_n_threads_batch(2))?;
     let tokens = model.vocab().tokenize(b"The key is under the mat. The key is under the", true, false);
     let (early, late) = tokens.split_at(tokens.len() / 2);

@@ -57,7 +57,7 @@ fn grows(span: &Span) -> bool {
 impl Swapped {
     pub fn new(stand_in: Arc<StockBuffer>, source: Source, spans: &[Span], contents: Option<Contents>) -> Result<Self> {
         let end = spans.last().map_or(0, |span| span.range.end).next_multiple_of(FRAME);
-        let pages = matches!(source, Source::Host { .. }).then(|| Mapping::new(end, FRAME)).transpose()?;
+        let pages = matches!(source, Source::Host { .. }).then(|| Mapping::reserve(end, FRAME)).transpose()?;
         let slot = |span: &Span| {
             let range = span.range.start..span.range.start + source.round_up(span.range.len());
             let base = match (source, &pages) {
@@ -101,6 +101,7 @@ impl Swapped {
             let is_fresh_kv = self.contents == Some(Contents::Kv) && len > old_len;
             return if is_fresh_kv { buffer.zero(old_len..len) } else { Ok(()) }.map(|()| buffer);
         };
+        pages.commit(slot.range.start..slot.range.start + len)?;
         pages.set_huge(slot.range.start..slot.range.start + len - len % FRAME, true);
         // SAFETY: the pages are within the mapping, which outlives the slots.
         unsafe { buffer_type.import(pages.base.add(slot.range.start), len) }

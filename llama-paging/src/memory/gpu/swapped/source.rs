@@ -16,7 +16,8 @@ pub(in crate::memory::gpu) enum Source {
 impl Source {
     /// Fails unless the device imports single pages.
     pub fn imported(buffer_type: BufferType) -> Result<Self> {
-        let Mapping { pages, .. } = &Mapping::new(page_size(), page_size())?;
+        let Mapping { pages, .. } = &Mapping::reserve(page_size(), page_size())?;
+        pages.commit(0..pages.len)?;
         // SAFETY: the mapping is a page, and is dropped after the buffer.
         let buffer = unsafe { buffer_type.import(pages.base, pages.len) }?;
         Ok(Self::Host { keeps_addresses: buffer.base() == pages.base.addr() })

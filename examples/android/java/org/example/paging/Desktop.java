@@ -18,7 +18,8 @@ public final class Desktop {
             System.out.println("a missing model: " + expected.getMessage());
         }
 
-        Engine.open(args[0], args[1]);
+        // Java tells no descriptor's number but those of the standard streams, so the model comes as the input.
+        Engine.openDescriptor(0, 0, -1, args[1]);
         Engine.complete(STORY, 4);
         String expected = Engine.complete(QUESTION, 4);
         long whole = Engine.residentBytes();

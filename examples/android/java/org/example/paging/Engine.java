@@ -11,6 +11,9 @@ public final class Engine {
     /** Loads a GGUF model. Evicted KV goes to {@code cacheDir}. Not for the UI thread. */
     public static native void open(String model, String cacheDir);
 
+    /** The same for an {@code AssetFileDescriptor}, which may be closed afterwards. A negative length is unknown. */
+    public static native void openDescriptor(int descriptor, long offset, long length, String cacheDir);
+
     /** Appends text to the conversation and continues it. Not for the UI thread. */
     public static native String complete(String text, int maxTokens);
 

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use super::Headroom;
 use super::watch::{Meaning, Watch};
+use crate::os::Headroom;
 
 /// cgroup v1 shows "no limit" as a number near `i64::MAX`.
 const NO_LIMIT: u64 = 1 << 60;

@@ -6,7 +6,7 @@ use std::io::Read;
 
 use rustix::process::{Resource, getrlimit};
 
-use super::page_size;
+use super::pages::page_size;
 use crate::error::{PagerError, Result};
 
 /// What stays free for the allocations that nobody checks.

@@ -61,3 +61,8 @@ pub(crate) fn at_exit(handler: extern "C" fn()) {
         tracing::warn!("cannot register an exit handler: drop all models before the process exits");
     }
 }
+
+/// `exit` leaves other threads running until its handlers have.
+pub(crate) fn other_threads_are_gone() -> bool {
+    false
+}

@@ -1,44 +1,18 @@
-//! File descriptors that the kernel or systemd makes ready when memory is short.
+//! PSI, systemd's protocol, and the events of control groups.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Seek, Write};
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::io::{self, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::time::Duration;
+
+use rustix::event::{EventfdFlags, eventfd};
+
+use super::{Kind, Meaning, Watch};
 
 /// 150 ms of stall in 2 s. A process without privileges may only ask for multiples of 2 s.
 const PSI_TRIGGER: &[u8] = b"some 150000 2000000\0";
-
-/// What an event says.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Meaning {
-    /// Free memory may have changed.
-    Look,
-    /// This process or its cgroup waits for memory.
-    Stall,
-    /// Some process waits for memory, perhaps only under a limit of its own.
-    SystemStall,
-}
-
-/// How an event is taken off its descriptor.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Kind {
-    /// A PSI trigger, which `poll` itself resets.
-    Trigger,
-    /// A file that is read again from its start.
-    Counters,
-    /// A socket, FIFO or eventfd, whose bytes are discarded.
-    Stream,
-}
-
-#[derive(Debug)]
-pub(crate) struct Watch {
-    file: File,
-    kind: Kind,
-    pub meaning: Meaning,
-}
 
 impl Watch {
     pub fn psi(path: &Path, meaning: Meaning) -> io::Result<Self> {
@@ -69,11 +43,6 @@ impl Watch {
         Ok(watch)
     }
 
-    fn stream(socket: UnixStream, meaning: Meaning) -> io::Result<Self> {
-        socket.set_nonblocking(true)?;
-        Ok(Self { file: OwnedFd::from(socket).into(), kind: Kind::Stream, meaning })
-    }
-
     /// A cgroup v2 file such as `memory.events`.
     pub fn counters(path: &Path) -> io::Result<Self> {
         let mut watch = Self { file: File::open(path)?, kind: Kind::Counters, meaning: Meaning::Look };
@@ -83,7 +52,7 @@ impl Watch {
 
     /// Subscribes to events of a cgroup v1, each given as a file of the cgroup and its argument.
     pub fn cgroup_events(cgroup: &Path, events: impl IntoIterator<Item = (&'static str, String)>) -> io::Result<Self> {
-        let file = File::from(event_counter()?);
+        let file = File::from(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
         let fd = file.as_raw_fd();
         let mut control = File::options().write(true).open(cgroup.join("cgroup.event_control"))?;
         for (name, argument) in events {
@@ -92,91 +61,29 @@ impl Watch {
         }
         Ok(Self { file, kind: Kind::Stream, meaning: Meaning::Look })
     }
-
-    /// Takes what is waiting. Returns `false` if no event can come any more.
-    fn clear(&mut self) -> bool {
-        match self.kind {
-            Kind::Trigger => true,
-            Kind::Counters => self.file.rewind().and_then(|()| self.file.read_to_end(&mut Vec::new())).is_ok(),
-            Kind::Stream => match self.file.read(&mut [0; 4096]) {
-                Ok(count) => count > 0,
-                Err(error) => matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted),
-            },
-        }
-    }
 }
 
-/// Wakes a thread that is in [`wait`].
-#[derive(Debug)]
-pub(crate) struct Bell(UnixStream);
-
-impl Bell {
-    /// Also gives the watch that hears it.
-    pub fn new() -> io::Result<(Self, Watch)> {
-        let (bell, rung) = UnixStream::pair()?;
-        bell.set_nonblocking(true)?;
-        Ok((Self(bell), Watch::stream(rung, Meaning::Look)?))
-    }
-
-    pub fn ring(&self) {
-        // A full socket means that it has been rung already.
-        let _ = (&self.0).write(&[0]);
-    }
-}
-
-#[cfg(any(target_os = "linux", target_os = "android"))]
-fn event_counter() -> io::Result<OwnedFd> {
-    use rustix::event::{EventfdFlags, eventfd};
-    Ok(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)
-}
-
-#[cfg(not(any(target_os = "linux", target_os = "android")))]
-fn event_counter() -> io::Result<OwnedFd> {
-    Err(io::ErrorKind::Unsupported.into())
+/// Whether `path` is a file of a cgroup v2 that this process is not in, where `root` is `/`.
+pub(crate) fn is_of_another_cgroup(root: &Path, path: &Path) -> bool {
+    let memberships = fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
+    let own = memberships.lines().find_map(|line| line.strip_prefix("0::/"));
+    let watched = path.parent().and_then(|folder| folder.strip_prefix(root.join("sys/fs/cgroup")).ok());
+    own.zip(watched).is_some_and(|(own, watched)| !Path::new(own).starts_with(watched))
 }
 
 fn open_both_ways(path: &Path) -> io::Result<File> {
     File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)
 }
 
-fn poll_entry(fd: RawFd, kind: Kind) -> libc::pollfd {
-    libc::pollfd { fd, events: if kind == Kind::Stream { libc::POLLIN } else { libc::POLLPRI }, revents: 0 }
-}
-
-/// Sleeps until `bell` rings, a watch fires or `timeout` passes. Returns what the watches said, and
-/// removes those that have ended, which would else be ready for ever.
-pub(crate) fn wait(bell: &mut Watch, watches: &mut Vec<Watch>, timeout: Option<Duration>) -> io::Result<Vec<Meaning>> {
-    let all = watches.iter().chain([&*bell]);
-    let mut entries: Vec<_> = all.map(|watch| poll_entry(watch.file.as_raw_fd(), watch.kind)).collect();
-    let millis = timeout.map_or(-1, |timeout| timeout.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(i32::MAX));
-    // SAFETY: the pointer and the count are those of `entries`.
-    if unsafe { libc::poll(entries.as_mut_ptr(), entries.len() as libc::nfds_t, millis) } < 0 {
-        let error = io::Error::last_os_error();
-        return if error.kind() == io::ErrorKind::Interrupted { Ok(Vec::new()) } else { Err(error) };
-    }
-    bell.clear();
-
-    let (mut events, mut meanings) = (entries.iter().map(|entry| entry.revents), Vec::new());
-    watches.retain_mut(|watch| {
-        let Some(events) = events.next().filter(|&events| events != 0) else { return true };
-        // A changed cgroup file reports POLLERR, but a trigger does so only when its cgroup is gone.
-        let alive = watch.clear() && (watch.kind != Kind::Trigger || events & libc::POLLERR == 0);
-        if alive {
-            meanings.push(watch.meaning);
-        } else {
-            tracing::debug!(?watch, "a source of memory pressure events has ended");
-        }
-        alive
-    });
-    Ok(meanings)
-}
-
 #[cfg(test)]
 mod tests {
+    use std::io::Read;
     use std::os::unix::net::UnixListener;
     use std::process::Command;
+    use std::time::Duration;
 
     use super::*;
+    use crate::os::watch::wait;
 
     fn ready(watches: &mut Vec<Watch>) -> Vec<Meaning> {
         let (_bell, rung) = UnixStream::pair().unwrap();

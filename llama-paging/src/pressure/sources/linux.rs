@@ -1,28 +1,14 @@
-//! Finds the system's signals, and reads how much memory is free.
+//! Finds Linux's signals: systemd's, PSI and those of control groups.
 
 use std::ffi::OsString;
 use std::path::Path;
-use std::time::Duration;
 use std::{env, io};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use crate::os::watch::{Meaning, Watch};
-use crate::os::{Headroom, SystemMemory};
-
-/// How fast another program is assumed to take memory, where the monitor has to look for itself.
-const FILL_BYTES_PER_SECOND: f64 = 2e9;
-const QUICKEST_LOOK: Duration = Duration::from_millis(50);
-pub(super) const SLOWEST_LOOK: Duration = Duration::from_secs(10);
-
-/// The default has no source at all.
-#[derive(Debug, Default)]
-pub(super) struct Sources {
-    pub watches: Vec<Watch>,
-    memory: SystemMemory,
-    /// Whether some limit would kill before any watch fires.
-    unwatched_limit: bool,
-}
+use super::Sources;
+use crate::os::SystemMemory;
+use crate::os::watch::{Meaning, Watch, is_of_another_cgroup};
 
 impl Sources {
     pub fn of_this_process() -> Self {
@@ -30,10 +16,15 @@ impl Sources {
     }
 
     fn find(root: &Path, systemd_path: Option<OsString>, systemd_greeting: Option<OsString>) -> Self {
-        let mut sources = Self::default();
+        let (mut sources, memory) = (Self::default(), SystemMemory::find(root));
         let use_psi = match systemd_path.as_deref().map(Path::new) {
             None => true,
             Some(path) if path == Path::new("/dev/null") => false,
+            // GNOME's and KDE's shells are services, and pass their own variable on to the apps that they start.
+            Some(path) if is_of_another_cgroup(root, path) => {
+                tracing::debug!(?path, "MEMORY_PRESSURE_WATCH was meant for another service");
+                true
+            }
             Some(path) => {
                 let greeting = BASE64_STANDARD.decode(systemd_greeting.unwrap_or_default().as_encoded_bytes());
                 let greeting = greeting.map_err(|error| io::Error::other(format!("MEMORY_PRESSURE_WRITE: {error}")));
@@ -44,7 +35,6 @@ impl Sources {
             let path = root.join("proc/pressure/memory");
             sources.add(&path, Watch::psi(&path, Meaning::SystemStall));
         }
-        let memory = SystemMemory::find(root);
         let machine = memory.meminfo(["MemTotal"])[0].unwrap_or(u64::MAX);
         for cgroup in &memory.cgroups {
             if let Some(room) = cgroup.headroom().filter(|room| room.limit < machine) {
@@ -58,37 +48,10 @@ impl Sources {
         Self { memory, ..sources }
     }
 
-    fn add(&mut self, path: &Path, watch: io::Result<Watch>) -> bool {
-        match &watch {
-            Ok(watch) => tracing::debug!(?path, meaning = ?watch.meaning, "watching for memory pressure"),
-            Err(error) => tracing::info!(?path, %error, "cannot watch for memory pressure here"),
-        }
-        watch.map(|watch| self.watches.push(watch)).is_ok()
-    }
-
-    pub fn headroom(&self) -> Option<Headroom> {
-        self.memory.headroom()
-    }
-
-    pub fn own_bytes(&self) -> Option<u64> {
-        self.memory.own_bytes()
-    }
-
-    /// Whether an event is a stall that eviction can relieve. While much of the machine's memory is
-    /// unused, a stall somewhere on it comes from another program's own limit.
-    pub fn is_stall(&self, meaning: Meaning) -> bool {
-        let ample = || {
-            let [free, total] = self.memory.meminfo(["MemFree", "MemTotal"]);
-            Some(free? > total? / 10)
-        };
-        meaning == Meaning::Stall || (meaning == Meaning::SystemStall && ample() != Some(true))
-    }
-
-    /// When to read the headroom again, if no event would say so in time.
-    pub fn next_look(&self, room: Option<Headroom>) -> Option<Duration> {
-        let room = room.filter(|_| self.unwatched_limit || self.watches.is_empty())?;
-        let until_half_the_reserve = room.free.saturating_sub(room.reserve() / 2) as f64 / FILL_BYTES_PER_SECOND;
-        Some(Duration::from_secs_f64(until_half_the_reserve).clamp(QUICKEST_LOOK, SLOWEST_LOOK))
+    /// While much of the machine's memory is unused, a stall somewhere on it comes from another program's own limit.
+    pub(super) fn has_ample_memory(&self) -> bool {
+        let [free, total] = self.memory.meminfo(["MemFree", "MemTotal"]);
+        free.zip(total).is_some_and(|(free, total)| free > total / 10)
     }
 }
 
@@ -99,6 +62,8 @@ mod tests {
     use tempfile::TempDir;
 
     use super::*;
+    use crate::os::Headroom;
+    use crate::pressure::sources::QUICKEST_LOOK;
 
     const MEMINFO: (&str, &str) = ("proc/meminfo", "MemTotal: 8000000 kB\nMemFree: 9 kB\nMemAvailable: 4000000 kB\n");
     const PSI: (&str, &str) = ("proc/pressure/memory", "");
@@ -206,5 +171,18 @@ mod tests {
         assert_eq!(with(Path::new("/dev/null"), ""), []);
         assert_eq!(with(&root.path().join("watch"), "not base64"), [Meaning::SystemStall]);
         assert_eq!(with(&root.path().join("absent"), ""), [Meaning::SystemStall]);
+    }
+
+    #[test]
+    fn a_watch_that_was_inherited_from_another_service_is_passed_over() {
+        let [user, shell, app] =
+            ["", "/session.slice/org.gnome.Shell@wayland.service", "/app.slice/app-gnome-chat-1.scope"]
+                .map(|unit| format!("sys/fs/cgroup/user.slice{unit}/memory.pressure"));
+        let membership = ("proc/self/cgroup", "0::/user.slice/app.slice/app-gnome-chat-1.scope\n");
+        let root = system(&[MEMINFO, PSI, membership, (&user, ""), (&shell, ""), (&app, "")]);
+        let with = |path: &str| meanings(&Sources::find(root.path(), Some(root.path().join(path).into()), None));
+        assert_eq!(with(&shell), [Meaning::SystemStall]);
+        assert_eq!(read(&root, &shell), "");
+        assert_eq!([with(&app), with(&user)], [[Meaning::Stall]; 2]);
     }
 }
