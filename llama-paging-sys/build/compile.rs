@@ -60,6 +60,9 @@ impl Job {
         }
         command.args(&like.flags);
         if like.is_cl() {
+            // CMake may have been given an older toolset than the one whose headers the environment names.
+            let toolset = Path::new(&like.compiler).ancestors().nth(4);
+            command.args(toolset.map(|toolset| format!("-I{}", toolset.join("include").display())));
             // A failed call is taken back by destructors, and its exception passes through `extern "C"` functions.
             command.arg("-EHsc-").arg(format!("-Fo{}", object.display()));
         } else {

@@ -38,7 +38,7 @@ public:
     virtual void restore()   = 0;
 };
 
-template <typename... Members> std::unique_ptr<saved_members> members(Members &... live) {
+template <typename... Members> std::unique_ptr<saved_members> members(Members &... originals) {
     struct copies : saved_members {
         explicit copies(Members &... members) : live(members...) {}
         void save() override { saved = live; }
@@ -47,7 +47,7 @@ template <typename... Members> std::unique_ptr<saved_members> members(Members &.
         std::tuple<Members &...> live;
         std::tuple<Members...>   saved;
     };
-    return std::make_unique<copies>(live...);
+    return std::make_unique<copies>(originals...);
 }
 
 // The private parts of a context that a decode changes, besides its memory.

@@ -32,10 +32,11 @@ public:
     static bool alloc_weights(const void * projector, ggml_context * ctx, ggml_backend_buffer_type_t buft, const std::string & path,
                               const std::map<std::string, size_t> & offsets, ggml_backend_buffer_t & buffer);
 
-    // A projector is ready, and computes with this scheduler.
+    // A projector is ready, and computes with this scheduler. Throws if its compute buffers were refused, which mtmd ignores.
     void finish(void * projector, ggml_backend_sched_t sched) const;
 
 private:
+    failure_watch   watch;
     projector_scope scope;
 };
 

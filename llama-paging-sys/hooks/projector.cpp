@@ -69,6 +69,9 @@ void projector_load::finish(void * projector, ggml_backend_sched_t sched) const 
     if (!current_threads) {
         return;
     }
+    if (watch.failed()) {
+        throw std::runtime_error("the projector has no room to compute: see Pager::take_error");
+    }
     std::vector<llama_paging_compute_buffer> compute;
     for (int index = 0; index < ggml_backend_sched_get_n_backends(sched); index++) {
         ggml_backend_t backend = ggml_backend_sched_get_backend(sched, index);

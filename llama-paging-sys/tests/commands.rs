@@ -58,6 +58,7 @@ fn visual_studio_gives_each_patched_file_the_flags_of_its_release_build() {
             "{words:?}"
         );
         assert!(has(if file.ends_with(".c") { "-std:c11" } else { "-std:c++17" }), "{words:?}");
+        assert!(words[words.len() - 5].replace('\\', "/").ends_with("/MSVC/14.44.35207/include"), "{words:?}");
         assert!(!has("-MDd") && !has("-o") && !has("-iquote"), "{words:?}");
         assert_eq!([has("/arch:AVX2"), has("-DGGML_AVX2")], [file.contains("ggml-cpu"); 2], "{words:?}");
     }

@@ -1,6 +1,5 @@
 //! One model and one conversation, under a pager and its monitor.
 
-use std::fs::File;
 use std::num::NonZeroU32;
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
@@ -15,7 +14,7 @@ use llama_paging::model::params::LlamaModelParams;
 use llama_paging::pressure::{Monitor, MonitorConfig};
 use llama_paging::sampling::LlamaSampler;
 use llama_paging::token::LlamaToken;
-use llama_paging::{Pager, PagerConfig, load_from_open_file};
+use llama_paging::{Pager, PagerConfig};
 
 /// Only the context is behind a lock, so the lifecycle calls never wait for a reply.
 pub struct Engine {
@@ -27,15 +26,17 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// The model takes `len` bytes of its file from `offset`, or the rest of it.
-    pub fn open(model: &File, offset: u64, len: Option<u64>, cache: &Path) -> Result<Self> {
+    pub fn open(
+        load: impl FnOnce(&LlamaBackend, &LlamaModelParams) -> Result<LlamaModel>,
+        cache: &Path,
+    ) -> Result<Self> {
         let mut backend = LlamaBackend::init()?;
         backend.void_logs();
         let pager = Pager::new(PagerConfig::new(cache))?;
         // Android tells an app about memory through onTrimMemory, and may forbid reading PSI.
         let monitor = Monitor::start(&pager, MonitorConfig::new().with_system_signals(false))?;
 
-        let model = load_from_open_file(&backend, model, offset, len, &LlamaModelParams::default())?;
+        let model = load(&backend, &LlamaModelParams::default())?;
         let model = &*Box::leak(Box::new(model));
         let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(4) as i32);
         let params = LlamaContextParams::default().with_n_ctx(NonZeroU32::new(4096));

@@ -2,14 +2,17 @@
 
 mod engine;
 
-use std::fs::File;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use jni::JNIEnv;
 use jni::objects::{JClass, JString};
 use jni::sys::{jint, jlong};
+use llama_paging::llama_backend::LlamaBackend;
+use llama_paging::model::LlamaModel;
+use llama_paging::model::params::LlamaModelParams;
 
 use crate::engine::Engine;
 
@@ -32,9 +35,13 @@ fn guard<'a, T: Default>(env: &mut JNIEnv<'a>, call: impl FnOnce(&mut JNIEnv<'a>
     })
 }
 
-fn open(env: &mut JNIEnv, model: &File, offset: u64, len: Option<u64>, cache: &JString) -> Result<()> {
+fn open(
+    env: &mut JNIEnv,
+    cache: &JString,
+    load: impl FnOnce(&LlamaBackend, &LlamaModelParams) -> Result<LlamaModel>,
+) -> Result<()> {
     ensure!(ENGINE.get().is_none(), "the engine is open already");
-    let engine = Engine::open(model, offset, len, String::from(env.get_string(cache)?).as_ref())?;
+    let engine = Engine::open(load, String::from(env.get_string(cache)?).as_ref())?;
     ENGINE.get_or_init(|| engine);
     Ok(())
 }
@@ -48,7 +55,10 @@ fn notify(env: &mut JNIEnv, call: impl FnOnce(&Engine)) {
 extern "system" fn Java_org_example_paging_Engine_open(mut env: JNIEnv, _: JClass, model: JString, cache: JString) {
     guard(&mut env, |env| {
         let path = String::from(env.get_string(&model)?);
-        open(env, &File::open(&path).with_context(|| format!("there is no model at {path}"))?, 0, None, &cache)
+        ensure!(Path::new(&path).is_file(), "there is no model at {path}");
+        open(env, &cache, |backend, params| {
+            LlamaModel::load_from_file(backend, &path, params).with_context(|| format!("cannot load {path}"))
+        })
     });
 }
 
@@ -66,7 +76,8 @@ extern "system" fn Java_org_example_paging_Engine_openDescriptor(
         ensure!(descriptor >= 0, "the descriptor is negative");
         // SAFETY: the app keeps the descriptor open during the call.
         let file = unsafe { std::os::fd::BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned()?.into();
-        open(env, &file, offset.try_into().context("the offset is negative")?, len.try_into().ok(), &cache)
+        let (offset, len) = (offset.try_into().context("the offset is negative")?, len.try_into().ok());
+        open(env, &cache, |backend, params| Ok(llama_paging::load_from_open_file(backend, &file, offset, len, params)?))
     });
 }
 

@@ -104,10 +104,12 @@ impl Folder {
     }
 
     fn is_taken_by_another(&self, name: &str) -> Result<bool> {
-        let (path, names, lower) = (self.path_of(name)?, self.list()?, name.to_lowercase());
-        let only_in_another_case =
-            names.iter().all(|other| other != name) && names.iter().any(|other| other.to_lowercase() == lower);
-        Ok(only_in_another_case && self.files.open(&path, false).is_ok())
+        let (path, names) = (self.path_of(name)?, self.list()?);
+        // NTFS compares in upper case, and APFS in lower.
+        let is_alike =
+            |other: &String| other.to_uppercase() == name.to_uppercase() || other.to_lowercase() == name.to_lowercase();
+        let is_free = || self.files.open(&path, false).is_err_and(|error| error.kind() == io::ErrorKind::NotFound);
+        Ok(names.iter().all(|other| other != name) && names.iter().any(is_alike) && !is_free())
     }
 
     pub(super) fn history(&self, name: &str) -> Result<History> {

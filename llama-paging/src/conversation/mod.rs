@@ -203,7 +203,7 @@ fn identify(sequence: &Sequence<'_>, streams: &[Stream]) -> Result<Identity> {
                 number as u32,
                 layer,
                 is_value.into(),
-                tensor.element,
+                tensor.element as _,
                 block.shape.channels as u32,
                 block.shape.transposed.into(),
             ]);

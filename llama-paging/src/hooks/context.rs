@@ -71,6 +71,7 @@ impl Context {
                 .map(|buffer| buffer.lookup_bytes(described.ubatch_tokens.into()))
                 .max()
                 .unwrap_or(0),
+            is_projector: described.is_projector,
         };
         Self {
             addresses: [described.ctx.addr(), described.memory.addr()],

@@ -5,13 +5,11 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::path::Path;
 use std::time::SystemTime;
 
-pub(crate) use std::fs::remove_file;
-
 pub use super::system::files::BorrowedFile;
 use super::system::files::{File, refusal};
 pub(crate) use super::system::files::{
-    borrow, borrow_descriptor, create_private_folder, escape_name, into_descriptor, path_of, rename, reopen,
-    sync_folder, unescape_name,
+    borrow, borrow_descriptor, create_private_folder, escape_name, into_descriptor, path_of, remove_file, rename,
+    reopen, sync_folder, unescape_name,
 };
 use super::{Buffer, page_size};
 

@@ -15,6 +15,7 @@ impl Headroom {
     }
 
     /// Free memory beyond the reserve.
+    #[cfg_attr(all(unix, not(any(target_os = "linux", target_os = "android"))), allow(dead_code))]
     pub fn spare(self) -> i128 {
         i128::from(self.free) - i128::from(self.reserve())
     }

@@ -116,7 +116,13 @@ impl Mover<'_, '_> {
                     self.rank_victims();
                     continue;
                 }
-                if self.evict_clean(excess, |id| !needs.iter().any(|need| need.units.contains(id))) {
+                // Reading a projector ahead is not worth the text's weights, which are needed next.
+                let projector = Some(needs[0].units.region).filter(|&region| self.table.region(region).is_projector());
+                let may_go = |id: UnitId| {
+                    projector.is_none_or(|region| id.region == region)
+                        && !needs.iter().any(|need| need.units.contains(id))
+                };
+                if self.evict_clean(excess, may_go) {
                     continue;
                 }
             }

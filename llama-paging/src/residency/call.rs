@@ -80,6 +80,18 @@ impl Engine {
             self.follow_system_room();
         }
         let mut state = self.lock();
+        let idle_projectors = |state: &State| {
+            let mut idle = state.contexts.with_idle_buffers();
+            idle.retain(|&id| state.contexts.is_projector(id));
+            idle
+        };
+        // Text would otherwise stream its weights around them.
+        if matches!(work, Work::Decode(_)) && !idle_projectors(&state).is_empty() && state.is_tight() {
+            let mut mover = state.mover();
+            while let Some(id) = idle_projectors(&mover).pop() {
+                mover.release_buffers(id);
+            }
+        }
         state.activity.calls += 1;
         if let Some(threads) = work.threads() {
             let all_on_cpu = state.table.entries().all(|entry| entry.region.capabilities.computes_on_cpu);

@@ -70,17 +70,28 @@ impl State {
             + on_host(pool, self.staging.device_bytes() + self.store_resident_bytes())
     }
 
+    /// The most of a projector's weights that a step needs.
+    fn projector_step(&self, pool: Pool) -> u64 {
+        let projectors = self.table.entries().map(|entry| &entry.region).filter(|region| region.is_projector());
+        projectors.map(|region| Footprint::of(region.capabilities.place, region.largest_step)[pool]).max().unwrap_or(0)
+    }
+
+    /// A projector's step counts only while one runs.
     pub(super) fn floor(&self, pool: Pool) -> Floor {
         // By whether graphs run a layer at a time, and whether it is KV.
         let (mut steps, mut unit_staging) = ([[0; 2]; 2], 0);
         for Entry { region, .. } in self.table.entries() {
             unit_staging = unit_staging.max(on_host(pool, region.largest_staging));
+            if region.is_projector() {
+                continue;
+            }
             let most = &mut steps[usize::from(region.capabilities.is_llama_gpu())][usize::from(region.is_kv())];
             let step = Footprint::of(region.capabilities.place, region.largest_step)[pool];
             // A graph that is never cut needs all of its model's caches at once.
             *most = if region.capabilities.cuts == Cuts::Nowhere { *most + step } else { step.max(*most) };
         }
         let [[weights, kv], [layer_weights, layer_kv]] = steps;
+        let weights = if self.contexts.any_projecting() { weights.max(self.projector_step(pool)) } else { weights };
         let granted = self.contexts.granted_to_others(None).unwrap_or_default();
         Floor {
             fixed: self.fixed_bytes(pool) + on_host(pool, self.staging.device_bytes_to_come()) + unit_staging,
@@ -98,7 +109,8 @@ impl State {
     }
 
     pub(super) fn least_budget(&self, pool: Pool) -> u64 {
-        self.base_for_any_batch(pool) + self.contexts.limits().scratch[pool]
+        let base = self.base_for_any_batch(pool).max(self.floor(pool).fixed + self.projector_step(pool));
+        base + self.contexts.limits().scratch[pool]
     }
 
     pub(super) fn bound(&self, pool: Pool) -> Option<u64> {

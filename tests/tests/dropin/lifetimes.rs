@@ -102,6 +102,9 @@ fn the_model_file_is_deleted_or_replaced_after_loading() {
             let folder = scratch();
             let path = spec().write(&folder).unwrap();
             let model = load_with(&path, &LlamaModelParams::default().with_use_mmap(mmap));
+            // Windows lets no file replace one that stock has mapped, and Wine none that is open.
+            #[cfg(windows)]
+            std::fs::rename(&path, folder.path().join("old")).unwrap();
             std::fs::rename(spec().with_seed(1).write(&folder).unwrap(), &path).unwrap();
             let replaced = talk(&model, evict);
             drop(folder);

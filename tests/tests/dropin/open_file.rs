@@ -15,7 +15,12 @@ use crate::small;
 /// A file with no name that has the model at `offset`, and other bytes around it. Also gives the model's length.
 fn archive(spec: Spec, offset: u64) -> (File, u64) {
     let (folder, model) = (scratch(), std::fs::read(model_path(spec)).unwrap());
-    let file = tempfile::tempfile_in(folder.path().parent().unwrap()).unwrap();
+    let folder = folder.path().parent().unwrap();
+    // Windows does not let the first kind be opened again.
+    let file = match offset {
+        96 => tempfile::tempfile_in(folder).unwrap(),
+        _ => tempfile::NamedTempFile::new_in(folder).unwrap().into_file(),
+    };
     write_at(&file, &[&vec![0x55; offset as usize][..], &model, &[0xAA; 5000]].concat(), 0);
     (file, model.len() as u64)
 }

@@ -72,7 +72,13 @@ fn check(
 
 /// What the reference program prints for the same script.
 fn run_stock(setup: Setup, folder: &Path, given_up: &[usize]) -> String {
-    let program = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("stock-reference");
+    let program = std::env::current_exe()
+        .unwrap()
+        .ancestors()
+        .nth(2)
+        .unwrap()
+        .join("stock-reference")
+        .with_extension(std::env::consts::EXE_EXTENSION);
     let output = Command::new(&program)
         // Threads that spin at a barrier are very slow on a busy machine.
         .env("OMP_WAIT_POLICY", "passive")

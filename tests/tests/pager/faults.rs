@@ -42,6 +42,9 @@ fn a_model_file_that_changes_gives_the_right_logits_or_an_error() {
         (
             "renamed over",
             &|| {
+                // Wine lets no file replace one that is open.
+                #[cfg(windows)]
+                fs::rename(&path, folder.path().join("old")).unwrap();
                 fs::write(folder.path().join("new"), &other)
                     .and_then(|()| fs::rename(folder.path().join("new"), &path))
                     .unwrap()

@@ -66,6 +66,40 @@ fn a_projector_streams_through_a_budget_that_is_smaller_than_itself() {
 }
 
 #[test]
+fn a_picture_under_a_budget_leaves_the_weights_of_text_where_they_are() {
+    let _exclusive = exclusive();
+    let (pager, model) = (pager(), load(SPEC));
+    let mut projector = load_projector(&projector_path(SPEC), &model, false).unwrap();
+    let mut context = context(&model, context_params(512));
+    look(&mut context, &mut projector);
+    let whole = pager.stats();
+    pager.set_budget(Some(whole.resident_bytes - whole.projector_bytes / 3)).unwrap();
+    let before = pager.stats().bytes_read;
+    show(&mut context, &mut projector, "a", &red_disc(128, 128)).unwrap();
+    let after = pager.stats();
+    assert_eq!(after.weight_bytes - after.projector_bytes, whole.weight_bytes - whole.projector_bytes);
+    assert!((1..projector_bytes()).contains(&(after.bytes_read - before)), "{after:?}");
+}
+
+#[test]
+fn text_runs_in_the_same_least_budget_after_a_picture() {
+    let _exclusive = exclusive();
+    let (pager, model) = (pager(), load(SPEC));
+    let mut projector = load_projector(&projector_path(SPEC), &model, false).unwrap();
+    let mut context = context(&model, context_params(512));
+    decode(&mut context, &tokens(1, 1));
+    let least = set_smallest_budget(&pager);
+    pager.set_budget(None).unwrap();
+    look(&mut context, &mut projector);
+    context.clear_kv_cache();
+    pager.set_budget(Some(least)).unwrap();
+    decode(&mut context, &tokens(1, 1));
+
+    pager.set_budget(Some(pager.least_budget())).unwrap();
+    look(&mut context, &mut projector);
+}
+
+#[test]
 fn a_damaged_projector_fails_the_picture_and_nothing_else() {
     let _exclusive = exclusive();
     let (folder, model) = (scratch(), load(SPEC));

@@ -23,6 +23,38 @@ fn working_set_bytes() -> u64 {
 }
 
 #[test]
+fn a_scratch_file_that_a_crash_of_the_system_has_left_is_removed() {
+    let (_exclusive, folder) = (exclusive(), scratch());
+    let left = folder.path().join(".llama-paging-scratch-abc");
+    std::fs::write(&left, "KV").unwrap();
+    let (pager, model) = (Pager::new(PagerConfig::new(&folder)).unwrap(), load(Spec::tiny(Family::Llama)));
+    converse(&mut context(&model, context_params(256)), 8, || drop(pager.evict_to(0).unwrap()));
+    assert!(!left.exists() && entries(&folder) == 1);
+}
+
+#[test]
+fn a_conversation_that_a_scanner_holds_for_a_moment_is_waited_for() {
+    use std::os::windows::fs::OpenOptionsExt;
+    let (_exclusive, folder) = (exclusive(), scratch());
+    let (pager, model) =
+        (Pager::new(crate::conversations::config(folder.path())).unwrap(), load(Spec::tiny(Family::Llama)));
+    let (conversations, mut context) = (pager.conversations().unwrap(), context(&model, context_params(256)));
+    decode(&mut context, &tokens(1, 3));
+    conversations.save(&mut context, 0, "a", &tokens(1, 3), b"").unwrap();
+    let scan = || {
+        let file =
+            std::fs::File::options().read(true).share_mode(0).open(folder.path().join("chats/a.conversation")).unwrap();
+        std::thread::spawn(move || (std::thread::sleep(std::time::Duration::from_millis(50)), drop(file)));
+    };
+    scan();
+    assert_eq!(conversations.history("a").unwrap().tokens, tokens(1, 3));
+    scan();
+    conversations.save(&mut context, 0, "a", &tokens(1, 3), b"again").unwrap();
+    scan();
+    conversations.delete("a").unwrap();
+}
+
+#[test]
 fn eviction_gives_back_ram_and_the_commit_charge() {
     in_own_process(|folder| {
         let pager = Pager::new(PagerConfig::new(folder)).unwrap();

@@ -128,7 +128,14 @@ impl<'a> Sequence<'a> {
     /// Whether KV could not be read back. Nothing short of decoding its tokens again mends that.
     fn is_lost_cache(&self, error: &anyhow::Error) -> bool {
         match error.downcast_ref() {
-            Some(PagerError::Damaged { path, .. } | PagerError::Io { path, .. }) => !self.engine.files.contains(path),
+            Some(PagerError::Damaged { path, .. } | PagerError::Io { path, .. }) => {
+                // The pager names a file by its full path, with no link in it.
+                !self
+                    .engine
+                    .files
+                    .iter()
+                    .any(|file| file == path || file.canonicalize().is_ok_and(|full| full == *path))
+            }
             cause => matches!(cause, Some(PagerError::CacheUnusable)),
         }
     }

@@ -53,10 +53,11 @@ pub struct Conversion {
 
 impl Conversion {
     /// `get` gives the path of each of [`SOURCES`]. The weights come last, so a refusal costs no large download.
-    pub fn prepare(name: &str, get: impl Fn(&str) -> Result<PathBuf>) -> Result<Self> {
+    pub fn prepare(name: &str, needs_projector: bool, get: impl Fn(&str) -> Result<PathBuf>) -> Result<Self> {
         let json: serde_json::Value = read_json(&get(CONFIG)?)?;
         let config = Config::read(if json["model_type"] == "idefics3" { &json["text_config"] } else { &json })?;
         let projector = vision::projector(&json, config.hidden_size)?;
+        ensure!(projector.is_some() || !needs_projector, "it has no projector");
         let mut metadata = config.metadata(name);
         let tokenizer: TokenizerFile = read_json(&get(TOKENIZER)?)?;
         tokenizer.describe(read_json(&get(TOKENIZER_CONFIG)?)?, config.vocab_size as usize, &mut metadata)?;
@@ -75,7 +76,7 @@ impl Conversion {
         find_tensors().with_context(|| format!("cannot convert {}", path.display()))
     }
 
-    /// Each file appears only once it is whole, and the model last.
+    /// Each file appears only once it is whole.
     pub fn write(self, model: &Path, projector: &Path) -> Result<()> {
         for (path, (metadata, tensors)) in
             self.projector.iter().map(|part| (projector, part)).chain([(model, &self.text)])

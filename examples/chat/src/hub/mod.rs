@@ -23,16 +23,14 @@ pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
 /// Returns the path of the GGUF that `spec` names. What is cached is used without asking the network.
 pub fn fetch(spec: &Spec, role: Role) -> Result<PathBuf> {
     let cache = Cache::new(&spec.repo)?;
-    let path = match cached(spec, role, &cache) {
-        Some(path) => path,
-        None => fetch_missing(spec, role, &cache).with_context(|| format!("cannot fetch {spec}"))?,
-    };
-    ensure!(role == Role::Model || path.is_file(), "{spec} has no projector");
-    Ok(path)
+    match cached(spec, role, &cache) {
+        Some(path) => Ok(path),
+        None => fetch_missing(spec, role, &cache).with_context(|| format!("cannot fetch {spec}")),
+    }
 }
 
 fn cached(spec: &Spec, role: Role, cache: &Cache) -> Option<PathBuf> {
-    if spec.file.is_none() && cache.converted(Role::Model).is_file() {
+    if spec.file.is_none() && cache.converted(role).is_file() {
         return Some(cache.converted(role));
     }
     cache.snapshots().into_iter().find_map(|snapshot| {
@@ -66,12 +64,12 @@ fn fetch_missing(spec: &Spec, role: Role, cache: &Cache) -> Result<PathBuf> {
 /// Converts the repository's safetensors, whose files `get` provides, unless another process is quicker.
 fn convert_once(spec: &Spec, role: Role, cache: &Cache, get: impl Fn(&str) -> Result<PathBuf>) -> Result<PathBuf> {
     let _lock = cache.lock("llama-paging-convert")?;
-    let gguf = cache.converted(Role::Model);
+    let gguf = cache.converted(role);
     if !gguf.is_file() {
-        let conversion = Conversion::prepare(&spec.repo, get)?;
+        let conversion = Conversion::prepare(&spec.repo, role == Role::Projector, get)?;
         ui::note(format_args!("converting it to {}", gguf.display()));
         cache.clear_converted().with_context(|| format!("cannot create {}", gguf.display()))?;
-        conversion.write(&gguf, &cache.converted(Role::Projector))?;
+        conversion.write(&cache.converted(Role::Model), &cache.converted(Role::Projector))?;
     }
-    Ok(cache.converted(role))
+    Ok(gguf)
 }

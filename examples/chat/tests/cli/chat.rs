@@ -15,7 +15,10 @@ fn an_evicted_chat_gives_the_same_replies() {
     let evicted = run(&mut user.chat("-n 10"), [FRANCE, "/stats\n/evict\n/stats\n/memory\n", more].concat()).ok();
     assert_eq!(evicted.stdout, kept.stdout);
     assert!(stat(&evicted.stderr, "resident", 1) < stat(&evicted.stderr, "resident", 0) / 100.0);
-    assert!(stat(&evicted.stderr, "whole process", 1) < stat(&evicted.stderr, "whole process", 0) / 5.0);
+    let [before, after] = [0, 1].map(|index| stat(&evicted.stderr, "whole process", index));
+    assert!(before - after > stat(&evicted.stderr, "resident", 0) * 0.95, "{}", evicted.stderr);
+    // Wine's own libraries add 50 MiB to both.
+    assert!(after < before / if cfg!(windows) { 3.0 } else { 5.0 });
     assert!(evicted.stderr.contains("    29  ··········  ·\n"), "{}", evicted.stderr);
     assert!(evicted.stderr.contains("on the CPU") && !evicted.stderr.contains('\x1b'));
 }

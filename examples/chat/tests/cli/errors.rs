@@ -72,7 +72,7 @@ fn a_closed_pipe() {
 #[test]
 fn opencl_where_there_is_none() {
     let user = User::new();
-    let no_drivers = [("OCL_ICD_VENDORS", user.path(""))];
+    let no_drivers = [(if cfg!(windows) { "OPENCL_DYLIB_PATH" } else { "OCL_ICD_VENDORS" }, user.path(""))];
     run(user.chat_with(&tiny(Family::Llama), "--device opencl").envs(no_drivers.clone()), "Hi\n").fails_with("OpenCL");
     run(user.command(BINARY).arg("devices").envs(no_drivers), "").fails_with("OpenCL");
 }
@@ -92,7 +92,7 @@ fn a_document_that_is_one_long_run() {
 fn a_model_that_is_cut_short_while_evicted() {
     let user = User::new();
     let model = user.write("model.gguf", fs::read(tiny(Family::Llama)).unwrap());
-    let mut child = user.chat_with(&model, "-n 0").spawn().unwrap();
+    let mut child = user.chat_with("model.gguf".as_ref(), "-n 0").spawn().unwrap();
     child.stdin.as_ref().unwrap().write_all(b"Hi\n/evict\n").unwrap();
     let mut notes = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
     notes.find(|line| line.contains(" -> ")).unwrap();

@@ -151,6 +151,13 @@ fn processes_at_once_download_and_convert_once() {
 }
 
 #[test]
+fn a_model_of_text_alone_has_no_projector_and_is_not_downloaded_to_find_that_out() {
+    let (user, hub) = (User::new(), safetensors_repository("llama"));
+    run(online(&user, &hub, "fetch", "").arg("--projector"), "").fails_with("it has no projector");
+    assert_eq!(hub.state().downloads, [("config.json".to_owned(), 0)]);
+}
+
+#[test]
 fn other_architectures_are_refused_before_their_weights_are_downloaded() {
     let (user, hub) = (User::new(), safetensors_repository("qwen3"));
     run(&mut online(&user, &hub, "fetch", ""), "").fails_with("name a GGUF repository");

@@ -22,7 +22,7 @@ pub(super) enum Activation {
 
 impl Activation {
     pub fn of(node: Node) -> Option<Self> {
-        match (node.op, node.op_params[0] as u32) {
+        match (node.op, node.op_params[0] as ggml_unary_op) {
             (GGML_OP_SCALE, _) => Some(Self::None),
             (GGML_OP_UNARY, GGML_UNARY_OP_TANH) => Some(Self::Tanh),
             (GGML_OP_UNARY, GGML_UNARY_OP_RELU) | (GGML_OP_GLU, GGML_GLU_OP_REGLU) => Some(Self::Relu),

@@ -17,7 +17,7 @@ use super::kernel;
 use super::process::{self, Process};
 use crate::os::files::Refusal;
 
-pub(crate) use std::fs::rename;
+pub(crate) use std::fs::{remove_file, rename};
 
 pub(crate) use super::kernel::path_of;
 

@@ -24,7 +24,7 @@ impl Process {
         static WATCHING: AtomicBool = AtomicBool::new(false);
         if !WATCHING.load(Relaxed) && !WATCHING.swap(true, SeqCst) {
             // SAFETY: the handler only uses atomics and `close`, which a forked child may do.
-            let refused = unsafe { libc::pthread_atfork(None, None, Some(in_child)) } != 0;
+            let refused = unsafe { pthread_atfork(None, None, Some(in_child)) } != 0;
             WATCHING.store(!refused, SeqCst);
         }
         Self(GENERATION.load(Relaxed))
@@ -35,6 +35,12 @@ impl Process {
         self.0 != GENERATION.load(Relaxed)
     }
 }
+
+// The libc crate does not declare it for Emscripten, which has it.
+unsafe extern "C" {
+    fn pthread_atfork(before: Handler, in_parent: Handler, in_child: Handler) -> libc::c_int;
+}
+type Handler = Option<extern "C" fn()>;
 
 extern "C" fn in_child() {
     GENERATION.fetch_add(1, Relaxed);

@@ -90,17 +90,25 @@ pub(crate) fn sync_folder(folder: &Path) -> io::Result<()> {
     }
 }
 
-/// A virus scanner or an indexer keeps a new file open for a moment, and it cannot be renamed or replaced meanwhile.
-pub(crate) fn rename(from: &Path, to: &Path) -> io::Result<()> {
+/// A virus scanner, an indexer or a backup keeps a new file open for a moment, and may share it with no writer.
+fn patiently<T>(call: impl Fn() -> io::Result<T>) -> io::Result<T> {
     for millis in [1, 4, 16, 64, 256, 1024] {
-        match fs::rename(from, to) {
+        match call() {
             Err(error) if is(&error, &[ERROR_ACCESS_DENIED, ERROR_SHARING_VIOLATION]) => {
                 thread::sleep(Duration::from_millis(millis));
             }
             result => return result,
         }
     }
-    fs::rename(from, to)
+    call()
+}
+
+pub(crate) fn rename(from: &Path, to: &Path) -> io::Result<()> {
+    patiently(|| fs::rename(from, to))
+}
+
+pub(crate) fn remove_file(path: &Path) -> io::Result<()> {
+    patiently(|| fs::remove_file(path))
 }
 
 pub(super) fn is(error: &io::Error, codes: &[WIN32_ERROR]) -> bool {
@@ -125,13 +133,27 @@ pub(in crate::os) struct File {
 
 impl File {
     pub fn reopen(file: BorrowedFile<'_>) -> io::Result<Self> {
-        Ok(Self::new(reopen_with(file, GENERIC_READ, DIRECT)?, GENERIC_READ))
+        if let Ok(reopened) = reopen_with(file, GENERIC_READ, DIRECT) {
+            return Ok(Self::new(reopened, GENERIC_READ));
+        }
+        // It was opened to be shared with no reader. A duplicate is buffered, and each read moves the original's position.
+        let mut duplicate = Self::new(file.try_clone_to_owned()?.into(), GENERIC_READ);
+        duplicate.buffered = duplicate.file.try_clone()?.into();
+        Ok(duplicate)
     }
 
-    /// It has a name until it is closed, even by the death of the process.
+    /// It has a name until it is closed, even by the death of the process. Only a crash of the system leaves it behind.
     pub fn create_unnamed(folder: &Path) -> io::Result<Self> {
+        const PREFIX: &str = ".llama-paging-scratch-";
+        for entry in
+            fs::read_dir(folder)?.flatten().filter(|entry| entry.file_name().to_string_lossy().starts_with(PREFIX))
+        {
+            // This fails on one that is in use, and deletes any other as it closes.
+            let _ =
+                OpenOptions::new().read(true).share_mode(0).custom_flags(FILE_FLAG_DELETE_ON_CLOSE).open(entry.path());
+        }
         let create = |path: &Path| Self::options(FILE_FLAG_DELETE_ON_CLOSE).create_new(true).open(path);
-        let named = tempfile::Builder::new().prefix(".scratch").disable_cleanup(true).make_in(folder, create)?;
+        let named = tempfile::Builder::new().prefix(PREFIX).disable_cleanup(true).make_in(folder, create)?;
         Ok(Self::new(named.into_file(), GENERIC_READ | GENERIC_WRITE).made_sparse())
     }
 
@@ -139,7 +161,7 @@ impl File {
         if path.is_symlink() {
             return Err(io::Error::other("it is a symbolic link"));
         }
-        let file = Self::new(Self::options(0).create(create).open(path)?, GENERIC_READ | GENERIC_WRITE);
+        let file = Self::new(patiently(|| Self::options(0).create(create).open(path))?, GENERIC_READ | GENERIC_WRITE);
         Ok(if create { file.made_sparse() } else { file })
     }
 

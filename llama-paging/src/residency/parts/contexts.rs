@@ -17,6 +17,8 @@ pub struct ContextLimits {
     pub scratch: Footprint,
     /// For the embedding rows of one micro-batch.
     pub lookup: u64,
+    /// What only pictures need is no reason to refuse text.
+    pub is_projector: bool,
 }
 
 #[derive(Default)]
@@ -85,6 +87,14 @@ impl Contexts {
         self.all.values().any(|context| context.computing)
     }
 
+    pub fn any_projecting(&self) -> bool {
+        self.all.values().any(|context| context.computing && context.limits.is_projector)
+    }
+
+    pub fn is_projector(&self, id: ContextId) -> bool {
+        self.all[&id].limits.is_projector
+    }
+
     pub fn note_activity(&mut self) {
         self.last_active = Instant::now();
     }
@@ -140,12 +150,15 @@ impl Contexts {
         self.all.values().fold(ContextLimits::default(), |most, Context { limits, .. }| ContextLimits {
             scratch: most.scratch.max(limits.scratch),
             lookup: most.lookup.max(limits.lookup),
+            is_projector: false,
         })
     }
 
-    /// The compute buffers that let each context finish the batch in hand, or else run its smallest so far.
+    /// The compute buffers that let each context finish the batch in hand, or else run its smallest of text so far.
     pub fn least_scratch(&self) -> Footprint {
-        let each = self.all.values().filter_map(|context| context.granted.or(context.smallest_batch));
+        let least =
+            |context: &Context| context.granted.or(context.smallest_batch.filter(|_| !context.limits.is_projector));
+        let each = self.all.values().filter_map(least);
         each.fold(Footprint::default(), Footprint::max)
     }
 

@@ -93,19 +93,23 @@ impl Watch {
 
 /// Wakes a thread that is in [`wait`].
 #[derive(Debug)]
-pub(crate) struct Bell(UnixStream);
+pub(crate) struct Bell {
+    socket: UnixStream,
+    /// A write to a socket whose other end has closed raises `SIGPIPE`, which an app that is not Rust's may not ignore.
+    _other_end: UnixStream,
+}
 
 impl Bell {
     /// Also gives the watch that hears it.
     pub fn new() -> io::Result<(Self, Watch)> {
         let (bell, rung) = UnixStream::pair()?;
         bell.set_nonblocking(true)?;
-        Ok((Self(bell), Watch::stream(rung, Meaning::Look)?))
+        Ok((Self { socket: bell, _other_end: rung.try_clone()? }, Watch::stream(rung, Meaning::Look)?))
     }
 
     pub fn ring(&self) {
         // A full socket means that it has been rung already.
-        let _ = (&self.0).write(&[0]);
+        let _ = (&self.socket).write(&[0]);
     }
 }
 
