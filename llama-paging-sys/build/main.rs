@@ -43,7 +43,7 @@ fn run() -> Result<()> {
         let level = if env::var_os(REQUIRE).is_some_and(|value| value == "1") { "error" } else { "warning" };
         println!("cargo::{level}=llama.cpp is left as stock, and Pager::new will fail: {reason}");
     }
-    mingw::link_ggml()?;
+    mingw::link_the_rest()?;
     fs::write(out.join("unpatched.rs"), format!("{unpatched:?}"))?;
     bindings::generate(&upstream.source, &here, unpatched.is_none(), &out)?;
     kernels::embed(&files_in(&here, "kernels", "cl")?, &out)

@@ -5,5 +5,5 @@ mod mingw;
 
 fn main() -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
     println!("cargo::rerun-if-changed=build.rs");
-    mingw::link_ggml()
+    mingw::link_the_rest()
 }
