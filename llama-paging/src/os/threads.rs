@@ -9,6 +9,9 @@ pub(crate) use super::system::threads::{
 };
 use crate::error::{Result, catch_panic};
 
+/// Whether [`thread_time`] goes on while the thread waits.
+pub(crate) const THREAD_TIME_COUNTS_WAITS: bool = cfg!(windows);
+
 /// What a thread that ggml starts maps for its stack, with the usual limit.
 pub(crate) const STACK_BYTES: u64 = 8 << 20;
 

@@ -12,7 +12,7 @@ use super::{Engine, State};
 use crate::error::{Result, catch_panic};
 use crate::layout::{Place, Pool, UnitId, Units};
 use crate::memory::Capabilities;
-use crate::os::threads::{self, thread_time};
+use crate::os::threads::{self, THREAD_TIME_COUNTS_WAITS, thread_time};
 use crate::restore::{Job, Origin};
 use crate::stats::Activity;
 
@@ -211,7 +211,8 @@ impl Guard<'_> {
         if read_until.is_none() {
             self.finish_fetching(source, 0);
         }
-        self.costs.note_restore(format, bytes, on_core);
+        let waited = read_until.filter(|_| THREAD_TIME_COUNTS_WAITS).map_or(0.0, |end| (end - start).as_secs_f64());
+        self.costs.note_restore(format, bytes, (on_core - waited).max(0.0));
         self.timeline.record(Activity::Decode, layer, read_until.unwrap_or(start)..Instant::now(), bytes);
         self.note_outcome(units, outcome, &lossy);
         self.staging.unreserve(staging);

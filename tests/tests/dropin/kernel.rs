@@ -113,13 +113,14 @@ fn fifty_cycles_leave_memory_descriptors_threads_and_files_flat() {
         (0..5).for_each(|_| cycle());
         let (counts_before, memory_before) = (counts(), anonymous_bytes());
         (0..50).for_each(|_| cycle());
-        let (counts_after, grown) = (counts(), anonymous_bytes().saturating_sub(memory_before));
-        // A thread that has been joined can stay listed for a moment, and the allocator may map another arena.
-        let flat = (0..4).all(|index| counts_after[index] <= counts_before[index] + [0, 2, 0, 12][index]);
+        // Restore threads stay for a moment after their last job, and the allocator may map another arena.
+        let is_flat = || (0..4).all(|index| counts()[index] <= counts_before[index] + [0, 2, 0, 12][index]);
         assert!(
-            flat,
-            "{what}: descriptors, threads, files and mappings went from {counts_before:?} to {counts_after:?}"
+            eventually(is_flat),
+            "{what}: descriptors, threads, files and mappings went from {counts_before:?} to {:?}",
+            counts()
         );
+        let grown = anonymous_bytes().saturating_sub(memory_before);
         assert!(grown < MIB, "{what}: memory grew by {grown} bytes");
         assert!(open_file_bytes(&folder) < MIB / 16, "{what}: the store holds {} bytes", open_file_bytes(&folder));
     };

@@ -72,7 +72,7 @@ fn a_closed_pipe() {
 #[test]
 fn opencl_where_there_is_none() {
     let user = User::new();
-    let no_drivers = [(if cfg!(windows) { "OPENCL_DYLIB_PATH" } else { "OCL_ICD_VENDORS" }, user.path(""))];
+    let no_drivers = [("OCL_ICD_VENDORS", user.path(""))];
     run(user.chat_with(&tiny(Family::Llama), "--device opencl").envs(no_drivers.clone()), "Hi\n").fails_with("OpenCL");
     run(user.command(BINARY).arg("devices").envs(no_drivers), "").fails_with("OpenCL");
 }

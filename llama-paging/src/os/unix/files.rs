@@ -22,7 +22,7 @@ pub(crate) use std::fs::{remove_file, rename};
 pub(crate) use super::kernel::path_of;
 
 /// An open file of someone else's: a `BorrowedFd`, or on Windows a `BorrowedHandle`.
-pub type BorrowedFile<'a> = BorrowedFd<'a>;
+pub use std::os::fd::BorrowedFd as BorrowedFile;
 
 pub(crate) fn borrow(file: &fs::File) -> BorrowedFile<'_> {
     file.as_fd()

@@ -26,7 +26,7 @@ const DIRECT: u32 = FILE_FLAG_NO_BUFFERING | FILE_FLAG_OVERLAPPED;
 const LOCKED_BYTE: u64 = 1 << 62;
 
 /// An open file of someone else's: a `BorrowedHandle`, or on Unix a `BorrowedFd`.
-pub type BorrowedFile<'a> = BorrowedHandle<'a>;
+pub use std::os::windows::io::BorrowedHandle as BorrowedFile;
 
 pub(crate) fn borrow(file: &fs::File) -> BorrowedFile<'_> {
     file.as_handle()
