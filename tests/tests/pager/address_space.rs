@@ -21,7 +21,12 @@ struct Limit<'a> {
 impl Limit<'_> {
     fn step<T, E: std::fmt::Debug>(&mut self, name: &str, mut step: impl FnMut() -> Result<T, E>) -> T {
         if name == self.from {
-            set_limit(libc::RLIMIT_AS, Some(status_bytes("VmSize") + self.room));
+            // A thread that is just starting maps an arena of 64 MiB, which would leave less room than none.
+            let mut size = 0;
+            while std::mem::replace(&mut size, status_bytes("VmSize")) != size {
+                std::thread::sleep(std::time::Duration::from_millis(30));
+            }
+            set_limit(libc::RLIMIT_AS, Some(size + self.room));
         }
         step().unwrap_or_else(|_| {
             set_limit(libc::RLIMIT_AS, None);
