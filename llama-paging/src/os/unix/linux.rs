@@ -29,9 +29,12 @@ pub fn set_direct(file: &File, on: bool) -> bool {
 fn is_always_buffered(_file: &File) -> bool {
     #[cfg(target_os = "linux")]
     {
-        use rustix::fs::{AtFlags, StatxFlags, statx};
+        use rustix::fs::{AtFlags, StatxAttributes, StatxFlags, statx};
         let found = statx(_file, c"", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN);
-        found.is_ok_and(|found| found.stx_mask & StatxFlags::DIOALIGN.bits() != 0 && found.stx_dio_offset_align == 0)
+        // QEMU passes on the mask without the alignment, so the alignment alone will not do.
+        let special = StatxAttributes::COMPRESSED | StatxAttributes::ENCRYPTED | StatxAttributes::VERITY;
+        let found = found.ok().filter(|found| found.stx_attributes.intersects(special));
+        found.is_some_and(|found| found.stx_mask & StatxFlags::DIOALIGN.bits() != 0 && found.stx_dio_offset_align == 0)
     }
     #[cfg(target_os = "android")]
     false
