@@ -3,7 +3,7 @@
 use std::io::{self, IoSlice, IoSliceMut};
 
 use super::{ALIGNMENT, File};
-use crate::os::files::{MAX_IO_ALIGNMENT, io_alignment};
+use crate::os::files::io_alignment;
 
 /// Reads at least `needed` bytes into `parts`. The file may end anywhere after that.
 pub(crate) fn read_all(
@@ -49,7 +49,7 @@ pub(crate) fn read_unaligned(file: &dyn File, out: &mut [u8], offset: u64) -> io
     let (head, rest) = out.split_at_mut(((page - skip) % page).min(out.len()));
     let (middle, tail) = rest.split_at_mut(rest.len() - rest.len() % page);
 
-    let mut ends = [0; 3 * MAX_IO_ALIGNMENT];
+    let mut ends = vec![0; 3 * page];
     let start = ends.as_ptr().addr().wrapping_neg() % page;
     let (first, last) = ends[start..][..2 * page].split_at_mut(page);
     let wanted = [(!head.is_empty(), &mut *first), (!middle.is_empty(), middle), (!tail.is_empty(), &mut *last)];

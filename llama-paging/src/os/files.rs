@@ -15,7 +15,7 @@ use super::{Buffer, page_size};
 
 /// Every offset, address and length in a read or write is a multiple of this.
 pub const ALIGNMENT: usize = 4096;
-pub(crate) const MAX_IO_ALIGNMENT: usize = 16 << 10;
+const MAX_IO_ALIGNMENT: usize = 16 << 10;
 
 /// What direct I/O needs. Where Android has pages of 16 KiB so have its file systems, and f2fs silently buffers a
 /// transfer that is aligned to less.
