@@ -180,7 +180,9 @@ struct Numbered;
 
 impl File for Numbered {
     fn read_at(&self, parts: &mut [IoSliceMut<'_>], offset: u64) -> io::Result<usize> {
-        parts[0][0] = (offset / BLOCK as u64 + 1) as u8;
+        // With larger pages, a read takes in the neighbours of its block.
+        let blocks = parts.iter_mut().flat_map(|part| part.chunks_mut(BLOCK));
+        blocks.zip(offset / BLOCK as u64 + 1..).for_each(|(block, number)| block[0] = number as u8);
         Ok(parts.iter().map(|part| part.len()).sum())
     }
 
