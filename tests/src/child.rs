@@ -61,6 +61,12 @@ pub fn child_case() -> Option<(String, PathBuf)> {
 #[track_caller]
 pub fn in_own_process(test: impl FnOnce(&Path)) {
     let _exclusive = exclusive();
+    in_child(test);
+}
+
+/// [`in_own_process`] for a test that holds [`exclusive`] already.
+#[track_caller]
+pub fn in_child(test: impl FnOnce(&Path)) {
     match child_case() {
         Some((_, folder)) => test(&folder),
         None => assert_passes(&mut this_test_in_child("all", scratch().path())),

@@ -38,7 +38,7 @@ pub fn exclusive() -> Exclusive {
 }
 
 /// A folder beside the test binary. `/tmp` will not do: it is often in RAM, where nothing can be evicted to.
-pub(crate) fn data_folder() -> PathBuf {
+pub fn data_folder() -> PathBuf {
     let binary = std::env::current_exe().expect("the test binary has a path");
     let folder = binary.ancestors().nth(2).unwrap_or(Path::new(".")).join("test-data");
     std::fs::create_dir_all(&folder).unwrap_or_else(|error| panic!("cannot create {}: {error}", folder.display()));

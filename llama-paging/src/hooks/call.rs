@@ -9,7 +9,7 @@ use super::{Runtime, failures};
 use crate::error::{PagerError, Result};
 use crate::layout::Units;
 use crate::os::{address_space, threads};
-use crate::residency::{self, Work};
+use crate::residency;
 
 thread_local! {
     /// The innermost call. It has no destructor, so hooks can still run while a thread or the process ends.
@@ -33,7 +33,8 @@ pub(super) struct Overwrites {
 
 pub(super) struct Call {
     pub context: Arc<Context>,
-    work: Work,
+    /// How many threads its graphs have. `None` if it runs none.
+    threads: Option<usize>,
     /// Whether each KV block that it writes has to be preserved first.
     pub rewrites: Cell<bool>,
     pub overwrites: RefCell<Overwrites>,
@@ -57,18 +58,12 @@ pub(super) fn depth() -> usize {
     with_current(|call| std::iter::successors(call, |call| unsafe { call.outer.as_ref() }).count())
 }
 
-/// A call with no threads runs no graph.
-pub(super) fn begin(runtime: &Runtime, context: usize, threads: usize) -> Result<()> {
+pub(super) fn begin(runtime: &Runtime, context: usize, threads: Option<usize>) -> Result<()> {
     let context = runtime.registry().context(context).cloned();
     let context = context.ok_or_else(|| PagerError::Internal("a call on an unknown context".into()))?;
     runtime.check_ready()?;
-    let work = match threads {
-        0 => Work::Transfer,
-        _ if context.is_projector => Work::Project(threads),
-        _ => Work::Decode(threads),
-    };
-    let (outer, is_first_compute) = (CURRENT.get(), threads > 0 && !context.has_computed());
-    let residency = runtime.engine.begin_call(context.id()?, work, !outer.is_null())?;
+    let (outer, is_first_compute) = (CURRENT.get(), threads.is_some() && !context.has_computed());
+    let residency = runtime.engine.begin_call(context.id()?, threads, !outer.is_null())?;
     // Now that the call is counted, `exit` either waits for it or has been seen.
     runtime.check_usable()?;
     if is_first_compute {
@@ -76,7 +71,7 @@ pub(super) fn begin(runtime: &Runtime, context: usize, threads: usize) -> Result
     }
     CURRENT.set(Box::into_raw(Box::new(Call {
         context,
-        work,
+        threads,
         rewrites: Cell::new(false),
         overwrites: RefCell::default(),
         unprotected: Cell::new(false),
@@ -111,7 +106,7 @@ impl Call {
 
     /// OpenMP ends the process if it cannot start a thread.
     pub fn check_threads_fit(&self) -> Result<()> {
-        let threads = self.work.threads().unwrap_or(1).max(THREADS_STARTED.get());
+        let threads = self.threads.unwrap_or(1).max(THREADS_STARTED.get());
         address_space::check((threads - THREADS_STARTED.get()) as u64 * threads::STACK_BYTES)?;
         THREADS_STARTED.set(threads);
         Ok(())

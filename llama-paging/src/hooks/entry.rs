@@ -192,7 +192,7 @@ hooks! {
     }
 
     fn call_begin(context: *const c_void, threads: usize) -> bool {
-        attempt(|runtime| call::begin(runtime, context.addr(), threads))
+        attempt(|runtime| call::begin(runtime, context.addr(), (threads > 0).then_some(threads)))
     }
 
     fn call_rewrites(on: bool) {

@@ -26,30 +26,12 @@ fn cost_of(uses: &[ScratchUse]) -> ScratchCost<Footprint> {
     })
 }
 
-/// What a call does. Those that run graphs have this many threads for them.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Work {
-    /// It saves or loads state.
-    Transfer,
-    Decode(usize),
-    Project(usize),
-}
-
-impl Work {
-    pub fn threads(self) -> Option<usize> {
-        match self {
-            Self::Transfer => None,
-            Self::Decode(threads) | Self::Project(threads) => Some(threads),
-        }
-    }
-}
-
 /// Dropping it ends the call, and keeps what it wrote.
 pub(crate) struct Call {
     engine: Arc<Engine>,
     context: ContextId,
-    work: Work,
-    began: Instant,
+    /// When it began, if it runs graphs.
+    computing_since: Option<Instant>,
     /// Another call on the same thread is waiting for this one, so this one must not wait for other calls.
     nested: bool,
     undo: UndoLog,
@@ -75,30 +57,28 @@ impl Engine {
         mover.recount_buffers(context);
     }
 
-    pub fn begin_call(self: &Arc<Self>, context: ContextId, work: Work, nested: bool) -> Result<Call> {
-        if !matches!(work, Work::Decode(_)) || !self.inspect(State::runs_on_card_alone) {
+    /// `threads` is how many a call that runs graphs has for them.
+    pub fn begin_call(self: &Arc<Self>, context: ContextId, threads: Option<usize>, nested: bool) -> Result<Call> {
+        let is_text = |state: &State| threads.is_some() && !state.contexts.is_projector(context);
+        if !self.inspect(|state| is_text(state) && state.runs_on_card_alone()) {
             self.follow_system_room();
         }
         let mut state = self.lock();
-        let idle_projectors = |state: &State| {
-            let mut idle = state.contexts.with_idle_buffers();
-            idle.retain(|&id| state.contexts.is_projector(id));
-            idle
-        };
-        // Text would otherwise stream its weights around them.
-        if matches!(work, Work::Decode(_)) && !idle_projectors(&state).is_empty() && state.is_tight() {
+        // Text would otherwise stream its weights around a projector's compute buffers.
+        if is_text(&state) && state.contexts.idle_projector().is_some() && state.is_tight() {
             let mut mover = state.mover();
-            while let Some(id) = idle_projectors(&mover).pop() {
-                mover.release_buffers(id);
+            while let Some(projector) = mover.contexts.idle_projector() {
+                mover.release_buffers(projector);
             }
         }
         state.activity.calls += 1;
-        if let Some(threads) = work.threads() {
+        if let Some(threads) = threads {
             let all_on_cpu = state.table.entries().all(|entry| entry.region.capabilities.computes_on_cpu);
             state.costs.begin_call(if all_on_cpu { threads } else { 1 });
             state.contexts.begin_computing(context);
         }
-        Ok(Call { engine: self.clone(), context, work, began: Instant::now(), nested, undo: UndoLog::default() })
+        let computing_since = threads.map(|_| Instant::now());
+        Ok(Call { engine: self.clone(), context, computing_since, nested, undo: UndoLog::default() })
     }
 }
 
@@ -192,12 +172,12 @@ impl Drop for Call {
     fn drop(&mut self) {
         self.keep();
         let mut state = self.engine.lock();
-        if self.work != Work::Transfer {
-            if matches!(self.work, Work::Project(_)) {
+        if let Some(began) = self.computing_since {
+            if state.contexts.is_projector(self.context) {
                 // The forecast was for a return to text alone.
                 state.costs.forget_forecast();
             } else if state.timeline.finish() {
-                state.costs.finish_return(self.began.elapsed().as_secs_f64());
+                state.costs.finish_return(began.elapsed().as_secs_f64());
             }
             // Under a tight budget, what a large batch touched is better spent on weights while tokens are generated.
             // A device's buffers are slow to get back, so they go only when a smaller graph comes.

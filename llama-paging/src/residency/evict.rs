@@ -65,7 +65,7 @@ impl Engine {
         state.timeline.restart();
         let (after, written_bytes) = (state.resident(), state.costs.bytes_written - written_before);
         let predicted_return = state.forecast_return();
-        let files: Vec<_> = state.table.entries().flat_map(|entry| entry.region.files.clone()).collect();
+        let files = state.table.model_files();
         drop(state);
 
         files.iter().for_each(|file| file.drop_cache());

@@ -43,7 +43,7 @@ use std::time::Duration;
 
 use admission::Admission;
 pub(crate) use blocks::Stored;
-pub(crate) use call::{Call, ScratchUse, Work};
+pub(crate) use call::{Call, ScratchUse};
 use evict::Evictions;
 use lock::{Shared, Turns};
 use parts::budget::Budgets;

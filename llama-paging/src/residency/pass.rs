@@ -65,9 +65,9 @@ pub(crate) struct Pass {
 impl Engine {
     /// `needs` are sorted by step.
     pub fn begin_pass(self: &Arc<Self>, needs: &[Need], kind: PassKind) -> Result<Pass> {
-        let mut state = self.lock();
-        let faults = |need: &Need| state.table.region(need.units.region).capabilities.empty_blocks_fault;
-        let progress = Progress::new(needs, faults);
+        let (mut progress, mut state) = (Progress::new(needs), self.lock());
+        let faulting = state.table.entries().filter(|entry| entry.region.capabilities.empty_blocks_fault);
+        faulting.for_each(|entry| progress.back(entry.region.id));
         if kind != PassKind::Transfer {
             state.check_budgets(Footprint::default())?;
             state.choose_what_stays(needs);

@@ -70,9 +70,7 @@ impl Engine {
 
     /// The files are asked outside the lock.
     pub fn buffered_files(&self) -> Vec<PathBuf> {
-        let files =
-            |state: &State| state.table.entries().flat_map(|entry| entry.region.files.clone()).collect::<Vec<_>>();
-        let (models, store) = self.inspect(|state| (files(state), state.store()));
+        let (models, store) = self.inspect(|state| (state.table.model_files(), state.store()));
         let paths = models.iter().filter_map(|file| file.path_if_buffered());
         let paths: BTreeSet<_> = paths.chain(store.as_ref().and_then(|store| store.path_if_buffered())).collect();
         paths.into_iter().map(PathBuf::from).collect()

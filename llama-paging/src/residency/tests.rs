@@ -293,7 +293,7 @@ impl Cache {
     }
 
     fn call(&self) -> Call {
-        self.engine.begin_call(self.context, super::Work::Decode(1), false).unwrap()
+        self.engine.begin_call(self.context, Some(1), false).unwrap()
     }
 
     /// Checks every block in turn, and gives those that `writes` picks a new stamp. It stops a piece when asked to.

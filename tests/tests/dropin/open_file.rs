@@ -14,8 +14,7 @@ use crate::small;
 
 /// A file with no name that has the model at `offset`, and other bytes around it. Also gives the model's length.
 fn archive(spec: Spec, offset: u64) -> (File, u64) {
-    let (folder, model) = (scratch(), std::fs::read(model_path(spec)).unwrap());
-    let folder = folder.path().parent().unwrap();
+    let (folder, model) = (data_folder(), std::fs::read(model_path(spec)).unwrap());
     // Windows does not let the first kind be opened again.
     let file = match offset {
         96 => tempfile::tempfile_in(folder).unwrap(),

@@ -10,10 +10,10 @@ on_each_device!(a_projector_is_paged);
 
 /// mtmd takes the first GPU of the process, so this one must have no other.
 fn a_projector_is_paged(device: Device) {
-    if child_case().is_none() {
-        let output = run_case("alone", scratch().path(), &[]);
-        return assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    }
+    in_child(|_| check(device));
+}
+
+fn check(device: Device) {
     let spec = small(Family::Llama);
     assert_survives(device, "a projector", |evict| look_thrice(&device.load(spec), spec, true, evict));
 

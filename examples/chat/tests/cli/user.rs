@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use llama_paging_models::{Family, Spec};
-use llama_paging_tests::{model_path, real_model_path, scratch};
+use llama_paging_tests::{data_folder, model_path, real_model_path};
 use tempfile::TempDir;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_llama-paging");
@@ -17,7 +17,7 @@ pub struct User(TempDir);
 
 impl User {
     pub fn new() -> Self {
-        Self(tempfile::Builder::new().prefix("Zoë 山田 ").tempdir_in(scratch().path().parent().unwrap()).unwrap())
+        Self(tempfile::Builder::new().prefix("Zoë 山田 ").tempdir_in(data_folder()).unwrap())
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

@@ -36,6 +36,12 @@ struct Context {
     release_when_done: bool,
 }
 
+impl Context {
+    fn has_idle_buffers(&self) -> bool {
+        self.granted.is_none() && self.bytes[Pool::Total] > 0
+    }
+}
+
 pub struct Contexts {
     all: BTreeMap<ContextId, Context>,
     created: u64,
@@ -128,8 +134,16 @@ impl Contexts {
 
     /// The contexts whose compute buffers hold memory that no graph is using.
     pub fn with_idle_buffers(&self) -> Vec<ContextId> {
-        let idle = self.all.iter().filter(|(_, context)| context.granted.is_none() && context.bytes[Pool::Total] > 0);
+        let idle = self.all.iter().filter(|(_, context)| context.has_idle_buffers());
         idle.map(|(&id, _)| id).collect()
+    }
+
+    /// One of those that is a projector.
+    pub fn idle_projector(&self) -> Option<ContextId> {
+        self.all
+            .iter()
+            .find(|(_, context)| context.limits.is_projector && context.has_idle_buffers())
+            .map(|(&id, _)| id)
     }
 
     /// Has the contexts that are computing release their compute buffers when they finish.

@@ -119,13 +119,16 @@ pub struct Progress {
 
 impl Progress {
     /// `needs` are sorted by step.
-    /// A need that `faults` has to have memory under its empty blocks, even if it only reads them.
-    pub fn new(needs: &[Need], faults: impl Fn(&Need) -> bool) -> Self {
-        let backed = |need: &Need| Need { backed: need.backed || faults(need), ..need.clone() };
-        let step =
-            |needs: &[Need]| Step { number: needs[0].step, needs: needs.iter().map(backed).collect(), claimed: false };
-        let steps = needs.chunk_by(|a, b| a.step == b.step).map(step);
+    pub fn new(needs: &[Need]) -> Self {
+        let steps = needs.chunk_by(|a, b| a.step == b.step);
+        let steps = steps.map(|needs| Step { number: needs[0].step, needs: needs.to_vec(), claimed: false });
         Self { steps: steps.collect(), pinned: 0..0, ahead: 0, late: VecDeque::new(), regions: Vec::new() }
+    }
+
+    /// Asks for memory under the empty blocks that it reads in this region.
+    pub fn back(&mut self, region: RegionId) {
+        let needs = self.steps.iter_mut().flat_map(|step| &mut step.needs);
+        needs.filter(|need| need.units.region == region).for_each(|need| need.backed = true);
     }
 
     /// The first step that is not pinned and has not run, and its needs.
@@ -296,9 +299,7 @@ mod tests {
         table.start_ranking();
         let any_expert = Need { undecided: true, ..Need::read(5, region.units(1..3)) };
         let mut progress =
-            Progress::new(&[Need::read(2, region.units(0..1)), any_expert, Need::read(9, region.units(3..4))], |_| {
-                false
-            });
+            Progress::new(&[Need::read(2, region.units(0..1)), any_expert, Need::read(9, region.units(3..4))]);
         let usage = |table: &UnitTable| {
             table.iter().map(|(_, _, unit)| (unit.usage.pins, unit.usage.claims)).collect::<Vec<_>>()
         };

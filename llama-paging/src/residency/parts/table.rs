@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use super::unit::{Residence, Unit, Usage};
 use crate::layout::{Blob, Kind, Layer, Part, RegionId, UnitId, Units};
-use crate::restore::PagedRegion;
+use crate::restore::{ModelFile, PagedRegion};
 
 #[derive(Default)]
 pub struct UnitTable {
@@ -193,6 +193,10 @@ impl UnitTable {
         let Entry { region, units, .. } = &self.regions[&id.region];
         let position = |index: usize| Some(region.parts.get(index)?.kv()?.position);
         position(id.index).is_some_and(|own| position(id.index + 1) == Some(own + 1)) && units[id.index + 1].is_full()
+    }
+
+    pub fn model_files(&self) -> Vec<Arc<ModelFile>> {
+        self.entries().flat_map(|entry| entry.region.files.clone()).collect()
     }
 
     pub fn totals(&self) -> Totals {
