@@ -24,6 +24,7 @@ mod pager;
 #[cfg_attr(not(semver_checks), doc(hidden))]
 pub mod planner;
 pub mod pressure;
+mod repack;
 mod residency;
 mod restore;
 mod simd;

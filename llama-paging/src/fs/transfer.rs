@@ -1,6 +1,6 @@
 //! Whole reads and writes, built from aligned ones that may stop short.
 
-use std::io::{self, IoSlice, IoSliceMut};
+use std::io::{self, IoSlice, IoSliceMut, Read};
 
 use super::{ALIGNMENT, File};
 use crate::os::files::io_alignment;
@@ -40,25 +40,29 @@ pub(crate) fn write_all(file: &dyn File, mut parts: &mut [IoSlice<'_>], mut offs
     Ok(())
 }
 
-/// Reads any range in one request, straight into `out` but for its ragged ends. `out` must lie as
-/// far into a page as `offset` does.
-pub(crate) fn read_unaligned(file: &dyn File, out: &mut [u8], offset: u64) -> io::Result<()> {
-    let (page, skip) = (io_alignment(), offset as usize % io_alignment());
-    debug_assert_eq!(out.as_ptr().addr() % page, skip);
-    let needed = skip + out.len();
-    let (head, rest) = out.split_at_mut(((page - skip) % page).min(out.len()));
+/// Reads any range in one request, into `before`, `out` and `after` in turn. `offset` is that of `out`, which must lie
+/// as far into a page. Its whole pages are read straight into place.
+pub(crate) fn read_unaligned(file: &dyn File, [before, out, after]: [&mut [u8]; 3], offset: u64) -> io::Result<()> {
+    let (page, start) = (io_alignment(), offset - before.len() as u64);
+    debug_assert_eq!(out.as_ptr().addr() % page, offset as usize % page);
+    let skip = start as usize % page;
+    let needed = skip + before.len() + out.len() + after.len();
+    let ragged = (offset as usize).wrapping_neg() % page;
+    // Without a whole page, it all goes through the first of the two buffers.
+    let (head, rest) = out.split_at_mut(if ragged + page <= out.len() { ragged } else { out.len() });
     let (middle, tail) = rest.split_at_mut(rest.len() - rest.len() % page);
 
-    let mut ends = vec![0; 3 * page];
-    let start = ends.as_ptr().addr().wrapping_neg() % page;
-    let (first, last) = ends[start..][..2 * page].split_at_mut(page);
-    let wanted = [(!head.is_empty(), &mut *first), (!middle.is_empty(), middle), (!tail.is_empty(), &mut *last)];
-    let mut parts: Vec<_> = wanted.into_iter().filter(|part| part.0).map(|part| IoSliceMut::new(part.1)).collect();
-    read_all(file, &mut parts, offset - skip as u64, needed)?;
+    let (split, len) = (skip + before.len() + head.len(), (needed - middle.len()).next_multiple_of(page));
+    let mut ends = vec![0; len + page];
+    let aligned = ends.as_ptr().addr().wrapping_neg() % page;
+    let ends = &mut ends[aligned..][..len];
+    let (first, last) = ends.split_at_mut(if middle.is_empty() { len } else { split });
+    let mut parts: Vec<_> =
+        [first, middle, last].into_iter().filter(|part| !part.is_empty()).map(IoSliceMut::new).collect();
+    read_all(file, &mut parts, start - skip as u64, needed)?;
 
-    head.copy_from_slice(&first[skip..skip + head.len()]);
-    tail.copy_from_slice(&last[..tail.len()]);
-    Ok(())
+    let mut ends = &ends[skip..];
+    [before, head, tail, after].into_iter().try_for_each(|part| ends.read_exact(part))
 }
 
 #[cfg(test)]
@@ -78,12 +82,16 @@ mod tests {
 
         let edges = [0, 1, page - 1, page, page + 1, 2 * page, 3 * page + 32, data.len()];
         for (start, end) in edges.iter().flat_map(|&start| edges.map(|end| (start, end))).filter(|(a, b)| a < b) {
-            buffer.fill(0xff);
-            read_unaligned(&*file, &mut buffer[start..end], start as u64).unwrap();
-            assert_eq!(buffer[start..end], data[start..end]);
-            assert!(buffer[..start].iter().chain(&buffer[end..]).all(|&byte| byte == 0xff), "{start}..{end}");
+            for margin in [0, 7, page + 9] {
+                let (mut before, mut after) = (vec![0; margin.min(start)], vec![0; margin.min(data.len() - end)]);
+                buffer.fill(0xff);
+                read_unaligned(&*file, [&mut before, &mut buffer[start..end], &mut after], start as u64).unwrap();
+                let expected = &data[start - before.len()..end + after.len()];
+                assert!([&before, &buffer[start..end], &after].concat() == expected, "{start}..{end} and {margin}");
+                assert!(buffer[..start].iter().chain(&buffer[end..]).all(|&byte| byte == 0xff), "{start}..{end}");
+            }
         }
-        let past_the_end = read_unaligned(&*file, &mut buffer[..data.len() + 1], 0).unwrap_err();
+        let past_the_end = read_unaligned(&*file, [&mut [], &mut buffer[..data.len() + 1], &mut []], 0).unwrap_err();
         assert_eq!(past_the_end.kind(), io::ErrorKind::UnexpectedEof);
     }
 }

@@ -12,6 +12,7 @@ mod identity;
 mod kv;
 mod needs;
 mod pieces;
+mod repack;
 mod runtime;
 mod sequence;
 mod tensor;

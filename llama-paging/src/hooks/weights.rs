@@ -11,6 +11,7 @@ use llama_cpp_sys_2::{self as ggml, ggml_backend_buffer_t, ggml_backend_buffer_t
 use llama_paging_sys::{self as sys, llama_paging_weight};
 
 use super::buffers::{self, NewBuffer};
+use super::repack::repacker;
 use super::tensor::Tensor;
 use super::{Runtime, identity};
 use crate::error::Result;
@@ -18,15 +19,13 @@ use crate::fs::FileSystem;
 use crate::layout::{Extent, FRAME, Kind, Layer, Part, Pool, Region, Repack, Run, Span, SpanKind};
 use crate::memory::{BufferRequest, Capabilities, Contents, Cuts, FILE_ALIGNMENT, Fill, Memory, Provider, Release};
 use crate::os::{files, io_alignment};
-use crate::restore::{ModelFile, PagedRegion, Workspace, fill_weights};
+use crate::restore::{ModelFile, PagedRegion, Unchecked, Workspace, fill_weights};
 
 const CACHE_LINE: usize = 64;
 /// A unit of an embedding table. Flash takes as long to read less.
 const LOOKUP_UNIT: usize = 16 << 10;
 /// The units that the rows of a batch of the usual size can touch. A context with larger ones asks for more.
 const LOOKUP_STEP: usize = 1024;
-/// Every repacking interleaves a number of rows that divides this.
-const REPACK_ROWS: usize = 16;
 
 /// How a tensor is paged, in the order that they are laid out within a span.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -91,7 +90,7 @@ pub(super) unsafe fn allocate(
     let repacks = provider.repacks(buffer_type);
     // SAFETY: buffer types last as long as the process.
     let mut groups = split(groups, unsafe { ggml::ggml_backend_buft_get_max_size(buffer_type) });
-    let spans = lay_out(&mut groups, repacks, capabilities.alignment);
+    let spans = lay_out(&mut groups, capabilities.alignment);
     let request = BufferRequest { buffer_type, spans: &spans, contents: Contents::Weights, trap: settings.config.trap };
     let buffer = NewBuffer::new(runtime, &*provider, &request)?;
     let is_bounded = [Pool::Device, Pool::Total].into_iter().any(|pool| runtime.engine.app_budget(pool).is_some());
@@ -119,7 +118,7 @@ pub(super) unsafe fn allocate(
                 span.range.clone(),
                 &mut Workspace::default(),
                 &mut drop,
-                &mut |_| Ok(()),
+                &mut Unchecked,
             )?;
         }
     }
@@ -215,14 +214,14 @@ fn split(groups: BTreeMap<GroupKey, Vec<Weight>>, max_bytes: usize) -> Vec<Group
 }
 
 /// Gives each weight its range, and returns each group's span.
-fn lay_out(groups: &mut [Group], repacked: bool, alignment: usize) -> Vec<Span> {
+fn lay_out(groups: &mut [Group], alignment: usize) -> Vec<Span> {
     let mut end = 0usize;
     let spans = groups.iter_mut().map(|(group, weights)| {
         let start = end.next_multiple_of(FRAME);
         end = start;
         for weight in weights {
             let in_page = weight.file_offset as usize % io_alignment();
-            let offset = if group.is_some() && !repacked && in_page.is_multiple_of(alignment) {
+            let offset = if group.is_some() && in_page.is_multiple_of(alignment) {
                 end + in_page.wrapping_sub(end) % io_alignment()
             } else {
                 end.next_multiple_of(alignment.max(CACHE_LINE))
@@ -301,31 +300,4 @@ fn cut(
         let count = if weight.class == Class::Lookup { count.min(LOOKUP_STEP) } else { count };
         steps.extend(units.get(first).map(|unit| unit.1..unit.1 + count));
     }
-}
-
-/// Has the CPU back end repack some of a tensor's rows, by showing it a tensor of just those.
-fn repacker(buffer: ggml_backend_buffer_t, tensor: Tensor) -> Repack {
-    struct Template(ggml_backend_buffer_t, ggml::ggml_tensor);
-    // SAFETY: repacking reads only the tensor's type, shape and `extra`, which is a static table.
-    unsafe impl Send for Template {}
-    // SAFETY: the template is only ever copied.
-    unsafe impl Sync for Template {}
-
-    // With no name, the patched back end does not log each piece.
-    let template = Template(buffer, ggml::ggml_tensor { name: [0; _], ..*tensor });
-    let apply = move |source: &[u8], out: &mut [u8]| {
-        // Naming its fields alone would capture those, which are not `Send`.
-        let whole = &template;
-        let Template(buffer, mut piece) = *whole;
-        assert!(source.len() == out.len() && out.len().is_multiple_of(piece.nb[1]));
-        piece.ne = [piece.ne[0], (out.len() / piece.nb[1]) as i64, 1, 1];
-        (piece.nb[2], piece.nb[3], piece.data) = (out.len(), out.len(), out.as_mut_ptr().cast());
-        // SAFETY: the piece describes `out` exactly, and the buffer outlives every restore of it.
-        unsafe {
-            if let Some(set_tensor) = (*buffer.cast::<sys::ggml_backend_buffer>()).iface.set_tensor {
-                set_tensor(buffer, &mut piece, source.as_ptr().cast(), 0, source.len());
-            }
-        }
-    };
-    Repack { group_bytes: REPACK_ROWS * tensor.nb[1], apply: Box::new(apply) }
 }

@@ -194,6 +194,7 @@ impl Engine {
         let runs = runs.collect();
         state.queue.set_prefetch(runs);
         state.workers.try_again();
+        state.upkeep.lift_limit();
         state.costs.forget_forecast();
     }
 

@@ -92,13 +92,14 @@ impl Engine {
 
     fn obey_bound(self: &Arc<Self>, pool: Pool) -> Result<EvictReport> {
         let mut state = self.lock();
+        state.upkeep.lift_limit();
         // A commit that began under the old bound is counted only when it ends.
         let mover = state.mover();
         let (resident, ceiling) =
             (mover.resident(), mover.excess_in(pool, Footprint::default()).and_then(|_| mover.ceiling(pool)));
         drop(mover);
         drop(state);
-        ceiling.map_or(Ok(EvictReport::of_nothing(resident)), |ceiling| self.evict_to(pool, ceiling))
+        ceiling.map_or(Ok(EvictReport::of_nothing(resident)), |ceiling| self.evict(pool, ceiling))
     }
 
     pub fn app_budget(&self, pool: Pool) -> Option<u64> {

@@ -72,6 +72,7 @@ impl Engine {
             }
         }
         state.activity.calls += 1;
+        state.upkeep.lift_limit();
         if let Some(threads) = threads {
             let all_on_cpu = state.table.entries().all(|entry| entry.region.capabilities.computes_on_cpu);
             state.costs.begin_call(if all_on_cpu { threads } else { 1 });

@@ -49,7 +49,13 @@ impl State {
 }
 
 impl Engine {
+    /// Upkeep stays within the target too, until memory is next used or bounded.
     pub fn evict_to(self: &Arc<Self>, pool: Pool, target: u64) -> Result<EvictReport> {
+        self.lock().upkeep.limit_to(pool, target);
+        self.evict(pool, target)
+    }
+
+    pub(super) fn evict(self: &Arc<Self>, pool: Pool, target: u64) -> Result<EvictReport> {
         if pool == Pool::Device {
             self.follow_system_room();
         }

@@ -9,7 +9,7 @@ use super::save::Move;
 use super::{Engine, State};
 use crate::config::KvCodec;
 use crate::error::Result;
-use crate::layout::{Pool, UnitId};
+use crate::layout::{FRAME, Place, Pool, UnitId};
 use crate::restore::{self, ModelFile};
 
 /// The thread ends when it has nothing left to do. If it cannot start, eviction does the writing.
@@ -20,6 +20,9 @@ pub(super) struct Upkeep {
     blocks_seen: u64,
     /// There may be something else to do.
     requested: bool,
+    /// The target of an eviction that nothing has followed, and whether work has been put off for it.
+    limit: Option<(Pool, u64)>,
+    put_off: bool,
 }
 
 impl Upkeep {
@@ -29,6 +32,16 @@ impl Upkeep {
 
     pub fn note_end(&mut self) {
         self.running = false;
+    }
+
+    /// Staging is on the host, so a device's target sets no limit.
+    pub fn limit_to(&mut self, pool: Pool, target: u64) {
+        self.limit = pool.holds(Place::Host).then_some((pool, target)).or(self.limit);
+    }
+
+    pub fn lift_limit(&mut self) {
+        self.limit = None;
+        self.requested |= std::mem::take(&mut self.put_off);
     }
 }
 
@@ -71,6 +84,13 @@ impl State {
         start
     }
 
+    /// Whether upkeep may take this much staging now. If not, it runs again once the limit is lifted.
+    fn upkeep_may_take(&mut self, bytes: u64) -> bool {
+        let fits = self.upkeep.limit.is_none_or(|(pool, target)| self.resident()[pool] + bytes <= target);
+        self.upkeep.put_off |= !fits;
+        fits
+    }
+
     fn blocks_to_write(&self) -> VecDeque<(UnitId, Move)> {
         let Some(config) = self.config().filter(|config| config.write_behind) else { return VecDeque::new() };
         let unwritten = self.table.iter().filter(|(_, _, unit)| unit.is_full() && unit.is_dirty());
@@ -109,7 +129,11 @@ impl Engine {
                 state.take_upkeep_request();
                 break;
             }
-            while let Some(file) = state.file_to_measure().filter(|_| !state.upkeep_must_end()) {
+            while state.file_to_measure().is_some()
+                && state.rest_until_idle()
+                && state.upkeep_may_take(restore::SURVEY_STAGING)
+                && let Some(file) = state.file_to_measure()
+            {
                 state.measure_flash(file);
             }
             if !state.take_upkeep_request() {
@@ -136,7 +160,9 @@ impl Guard<'_> {
     /// Returns `false` after a failure.
     fn write_behind(&mut self) -> bool {
         let mut blocks = self.blocks_to_write();
-        while !blocks.is_empty() && self.rest_until_idle() {
+        let largest = blocks.iter().map(|&(id, _)| self.table.region(id.region).largest_staging).max();
+        let staging = largest.unwrap_or(0).max(2 * FRAME as u64);
+        while !blocks.is_empty() && self.rest_until_idle() && self.upkeep_may_take(staging) {
             if let Some(Err(error)) = self.claim_copy_job(&mut blocks).map(|job| self.run_copy_job(job)) {
                 self.unlocked(|| tracing::warn!(%error, "cannot write KV behind; it stays in RAM"));
                 return false;
@@ -145,11 +171,8 @@ impl Guard<'_> {
         true
     }
 
-    /// Measures once it is quiet, and gives up at the first sign of other work.
+    /// Gives up at the first sign of other work.
     fn measure_flash(&mut self, file: Arc<ModelFile>) {
-        if !self.rest_until_idle() || !self.has_staging_room(restore::SURVEY_STAGING) {
-            return;
-        }
         let disturbed = &self.engine().stop_survey;
         disturbed.store(false, Relaxed);
         self.staging.reserve(restore::SURVEY_STAGING);

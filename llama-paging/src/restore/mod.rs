@@ -15,7 +15,7 @@ pub(crate) use calibrate::{SURVEY_BYTES, SURVEY_STAGING, Survey, seconds_per_byt
 pub(crate) use model_file::ModelFile;
 pub(crate) use region::PagedRegion;
 pub(crate) use save::{Recipe, SaveJob};
-pub(crate) use weights::fill_weights;
+pub(crate) use weights::{Unchecked, fill_weights};
 
 use crate::error::Result;
 use crate::layout::{self, Extent, Format, Part};
@@ -62,7 +62,7 @@ impl Origin {
 pub(crate) struct Workspace {
     /// What comes from flash, where it cannot go straight into place.
     read: ReusedBuffer,
-    /// What is decoded or repacked, likewise.
+    /// What is decoded, or on its way to a device.
     made: ReusedBuffer,
 }
 

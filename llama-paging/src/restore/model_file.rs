@@ -44,7 +44,12 @@ impl ModelFile {
 
     /// `out` lies as far into a page as `offset` does.
     pub fn read(&self, out: &mut [u8], offset: u64) -> Result<()> {
-        fs::read_unaligned(&*self.file, out, offset).map_err(PagerError::io("read", &self.path))
+        self.read_around([&mut [], out, &mut []], offset)
+    }
+
+    /// The same for the middle one of `parts`, with the bytes just before and after it.
+    pub fn read_around(&self, parts: [&mut [u8]; 3], offset: u64) -> Result<()> {
+        fs::read_unaligned(&*self.file, parts, offset).map_err(PagerError::io("read", &self.path))
     }
 
     /// Reads a range into the start of `pages`, which is aligned and a page longer at each end.

@@ -43,8 +43,7 @@ impl PagedRegion {
 
     /// A bound on the memory that moving these units takes, beside their own.
     pub fn staging(&self, units: Range<usize>) -> u64 {
-        let as_in_file = self.runs.first().is_some_and(|run| !run.is_repacked());
-        if as_in_file && self.capabilities.reads_in_place { 0 } else { 2 * self.bytes(units) }
+        if !self.runs.is_empty() && self.capabilities.reads_in_place { 0 } else { 2 * self.bytes(units) }
     }
 
     /// Whether one job can take on the units from `first` to `next`, given that it can those before `next`.

@@ -1,44 +1,93 @@
-//! Reads weights back from the model file, repacking them if the CPU back end wants that.
+//! Reads weights back from the model file, and repacks them in place if the CPU back end wants that.
 
+use std::hash::Hasher;
+use std::io::Read;
 use std::ops::Range;
 use std::sync::Arc;
+
+use twox_hash::XxHash3_64;
 
 use super::{Job, ModelFile, Origin, Workspace, address_of};
 use crate::error::Result;
 use crate::layout::{Extent, Repack, Run};
 use crate::memory::Memory;
 use crate::os::io_alignment;
-use crate::store::checksum;
 
-impl Repack {
-    /// Repacks `source`, and puts the part that starts `skip` bytes in into `out`.
-    fn apply_part(&self, mut source: &[u8], mut skip: usize, mut out: &mut [u8]) {
-        while !out.is_empty() {
-            let whole = if out.len() == source.len() { out.len() } else { out.len() - out.len() % self.group_bytes };
-            let (used, made) = if skip == 0 && whole > 0 {
-                (self.apply)(&source[..whole], &mut out[..whole]);
-                (whole, whole)
-            } else {
-                // A group that lies across the edge of the unit.
-                let mut group = vec![0; self.group_bytes.min(source.len())];
-                (self.apply)(&source[..group.len()], &mut group);
-                let made = out.len().min(group.len() - skip);
-                out[..made].copy_from_slice(&group[skip..skip + made]);
-                (group.len(), made)
-            };
-            (source, skip, out) = (&source[used..], 0, &mut out[made..]);
-        }
+/// About this much is repacked and checked at a time, so that it is fetched from memory only once.
+const CACHED_BYTES: usize = 16 << 10;
+
+/// Sees a range's bytes in order, before anything else may use them.
+pub(crate) trait Check {
+    fn see(&mut self, bytes: &[u8]) -> Result<()>;
+}
+
+pub(crate) struct Unchecked;
+
+impl Check for Unchecked {
+    fn see(&mut self, _: &[u8]) -> Result<()> {
+        Ok(())
     }
 }
 
-/// Fills `range` of a committed buffer from `runs`. `inspect` sees the bytes before they are handed over.
+/// The part of a run that lies in the range being filled.
+struct Piece<'a> {
+    run: &'a Run,
+    range: Range<usize>,
+    /// The rest of the groups of rows that its ends lie in.
+    before: Vec<u8>,
+    after: Vec<u8>,
+}
+
+impl<'a> Piece<'a> {
+    fn new(run: &'a Run, within: &Range<usize>) -> Self {
+        let range = run.range.start.max(within.start)..run.range.end.min(within.end);
+        let source = run.source_of(&range);
+        Self { run, before: vec![0; range.start - source.start], after: vec![0; source.end - range.end], range }
+    }
+
+    /// Reads its bytes as the file has them, and returns how many that took.
+    fn read(&mut self, file: &ModelFile, out: &mut [u8], staging: &mut super::ReusedBuffer) -> Result<u64> {
+        let (offset, page) = (self.run.file_offset_of(self.range.start), io_alignment());
+        let in_page = offset as usize % page;
+        if out.as_ptr().addr() % page == in_page {
+            file.read_around([&mut self.before, out, &mut self.after], offset)?;
+        } else {
+            let staged = &mut staging.get(in_page + out.len())?[in_page..];
+            file.read_around([&mut self.before, staged, &mut self.after], offset)?;
+            out.copy_from_slice(staged);
+        }
+        Ok((self.before.len() + out.len() + self.after.len()) as u64)
+    }
+
+    fn repack(&self, repack: &Repack, bytes: &mut [u8], check: &mut dyn Check) -> Result<()> {
+        let (skip, step) = (self.before.len(), (CACHED_BYTES / repack.group_bytes).max(1) * repack.group_bytes);
+        let (len, mut source) = (skip + bytes.len() + self.after.len(), vec![0; step]);
+        for start in (0..len).step_by(step) {
+            let source = &mut source[..step.min(len - start)];
+            let own = start.saturating_sub(skip)..(start + source.len() - skip).min(bytes.len());
+            let (before, out) = (&self.before[start.min(skip)..], &mut bytes[own]);
+            before.chain(&*out).chain(&self.after[..]).read_exact(source).expect("the three make whole groups");
+            if out.len() == source.len() {
+                (repack.apply)(source, out);
+            } else {
+                let mut whole = vec![0; source.len()];
+                (repack.apply)(source, &mut whole);
+                out.copy_from_slice(&whole[before.len()..][..out.len()]);
+            }
+            check.see(out)?;
+        }
+        Ok(())
+    }
+}
+
+/// Fills `range` of a committed buffer from `runs`.
 pub(crate) fn fill_weights(
     memory: &dyn Memory,
     (runs, files): (&[Run], &[Arc<ModelFile>]),
     range: Range<usize>,
     workspace: &mut Workspace,
     on_read: &mut dyn FnMut(u64),
-    inspect: &mut dyn FnMut(&[u8]) -> Result<()>,
+    check: &mut dyn Check,
 ) -> Result<()> {
     let extent = Extent::contiguous(range.start, range.len());
     let in_place = address_of(memory, extent);
@@ -47,70 +96,81 @@ pub(crate) fn fill_weights(
         Some(bytes) => unsafe { &mut *bytes },
         None => &mut workspace.made.get(range.len() + io_alignment())?[range.start % io_alignment()..][..range.len()],
     };
+    let in_image = |bytes: &Range<usize>| bytes.start - range.start..bytes.end - range.start;
 
-    let runs = &runs[runs.partition_point(|run| run.range.end <= range.start)..];
-    let runs = &runs[..runs.partition_point(|run| run.range.start < range.end)];
-    let pieces = runs.iter().map(|run| (run, run.range.start.max(range.start)..run.range.end.min(range.end)));
-    let in_image = |piece: &Range<usize>| piece.start - range.start..piece.end - range.start;
-    let image_start = image.as_ptr().addr();
-    let (direct, staged): (Vec<_>, Vec<_>) = pieces.clone().partition(|(run, piece)| {
-        let address = image_start + in_image(piece).start;
-        !run.is_repacked() && address % io_alignment() == run.file_offset_of(piece.start) as usize % io_alignment()
+    let mut pieces: Vec<_> = runs_in(runs, range.clone()).map(|run| Piece::new(run, &range)).collect();
+    let reads = pieces.iter_mut().map(|piece| {
+        let out = &mut image[in_image(&piece.range)];
+        piece.read(&files[piece.run.file], out, &mut workspace.read)
     });
+    on_read(reads.sum::<Result<u64>>()?);
 
-    for (run, piece) in &direct {
-        files[run.file].read(&mut image[in_image(piece)], run.file_offset_of(piece.start))?;
-    }
-    let padded =
-        |run: &Run, piece: &Range<usize>| run.source_of(piece).len().next_multiple_of(io_alignment()) + io_alignment();
-    let mut sources = Vec::new();
-    if !staged.is_empty() {
-        let mut room = workspace.read.get(staged.iter().map(|(run, piece)| padded(run, piece)).sum())?;
-        for (run, piece) in &staged {
-            let (pages, source) = (room.split_off_mut(..padded(run, piece)).unwrap_or_default(), run.source_of(piece));
-            sources.push(files[run.file].read_padded(pages, run.file_offset_of(source.start), source.len())?);
-        }
-    }
-    on_read(pieces.clone().map(|(run, piece)| run.source_of(&piece).len() as u64).sum());
-
-    for ((run, piece), source) in staged.iter().zip(sources) {
-        match &run.repack {
-            Some(repack) => {
-                repack.apply_part(source, piece.start - run.source_of(piece).start, &mut image[in_image(piece)])
-            }
-            None => image[in_image(piece)].copy_from_slice(source),
-        }
-    }
     // The padding between tensors is part of the checksum.
+    let pad = |padding: &mut [u8], check: &mut dyn Check| {
+        padding.fill(0);
+        check.see(padding)
+    };
     let mut end = 0;
-    for piece in pieces.map(|(_, piece)| in_image(&piece)).chain(std::iter::once(range.len()..range.len())) {
-        image[end..piece.start].fill(0);
-        end = piece.end;
+    for piece in &pieces {
+        let own = in_image(&piece.range);
+        pad(&mut image[std::mem::replace(&mut end, own.end)..own.start], check)?;
+        match &piece.run.repack {
+            Some(repack) => piece.repack(repack, &mut image[own], check)?,
+            None => check.see(&image[own])?,
+        }
     }
-    inspect(image)?;
+    pad(&mut image[end..], check)?;
     if in_place.is_none() { memory.write(extent, image) } else { Ok(()) }
 }
 
-pub(super) fn restore(job: &Job, workspace: &mut Workspace, on_read: &mut dyn FnMut(u64)) -> Result<Vec<u64>> {
-    let (parts, runs, files) = (job.parts(), &job.region.runs, &job.region.files);
-    let start = parts[0].extent.offset;
-    let range = start..start + parts.iter().map(|part| part.extent.len).sum::<usize>();
-    let mut checksums = Vec::new();
-    let mut verify = |image: &[u8]| {
-        for (part, origin) in parts.iter().zip(&job.origins) {
-            let Extent { offset, len, .. } = part.extent;
-            let found = checksum(&image[offset - start..][..len]);
-            let after = &runs[runs.partition_point(|run| run.range.end <= offset)..];
-            let mut sources = after.iter().take_while(|run| run.range.start < offset + len).map(|run| &files[run.file]);
-            match origin {
-                Origin::ModelFile(Some(expected)) if *expected == found => {}
-                Origin::ModelFile(None) => sources.try_for_each(|file| file.check_unchanged())?,
-                _ => return Err(sources.next().unwrap_or(&files[0]).changed()),
+fn runs_in(runs: &[Run], range: Range<usize>) -> impl Iterator<Item = &Run> {
+    let after = &runs[runs.partition_point(|run| run.range.end <= range.start)..];
+    after.iter().take_while(move |run| run.range.start < range.end)
+}
+
+/// The checksums of a job's units, each of which is compared with its first as soon as it is complete.
+struct Checksums<'a> {
+    job: &'a Job,
+    found: Vec<u64>,
+    /// Of the unit in hand.
+    hasher: XxHash3_64,
+    seen: usize,
+}
+
+impl Check for Checksums<'_> {
+    fn see(&mut self, mut bytes: &[u8]) -> Result<()> {
+        while !bytes.is_empty() {
+            let extent = self.job.parts()[self.found.len()].extent;
+            let own = bytes.split_off(..bytes.len().min(extent.len - self.seen)).unwrap_or_default();
+            self.hasher.write(own);
+            self.seen += own.len();
+            if self.seen == extent.len {
+                self.finish_unit(extent)?;
             }
-            checksums.push(found);
         }
         Ok(())
-    };
-    fill_weights(&*job.region.memory, (runs, files), range, workspace, on_read, &mut verify)?;
-    Ok(checksums)
+    }
+}
+
+impl Checksums<'_> {
+    fn finish_unit(&mut self, extent: Extent) -> Result<()> {
+        let (found, region) = (std::mem::take(&mut self.hasher).finish(), &self.job.region);
+        let mut files = runs_in(&region.runs, extent.offset..extent.end()).map(|run| &region.files[run.file]);
+        match self.job.origins[self.found.len()] {
+            Origin::ModelFile(Some(expected)) if expected == found => {}
+            Origin::ModelFile(None) => files.try_for_each(|file| file.check_unchanged())?,
+            _ => return Err(files.next().unwrap_or(&region.files[0]).changed()),
+        }
+        self.found.push(found);
+        self.seen = 0;
+        Ok(())
+    }
+}
+
+pub(super) fn restore(job: &Job, workspace: &mut Workspace, on_read: &mut dyn FnMut(u64)) -> Result<Vec<u64>> {
+    let (parts, region) = (job.parts(), &job.region);
+    let range = parts[0].extent.offset..parts[parts.len() - 1].extent.end();
+    let mut checksums = Checksums { job, found: Vec::new(), hasher: XxHash3_64::new(), seen: 0 };
+    fill_weights(&*region.memory, (&region.runs, &region.files), range, workspace, on_read, &mut checksums)?;
+    Ok(checksums.found)
 }

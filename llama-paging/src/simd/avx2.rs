@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Floats, Halves, LANES, Simd, Task};
+use super::{Bytes, Floats, Halves, LANES, Simd, Task};
 
 /// Only [`Simd::detect`] makes one.
 #[derive(Clone, Copy)]
@@ -75,6 +75,12 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn load_signed_bytes(self, from: &[u8; LANES]) -> __m256 {
+        // SAFETY: `self` proves the CPU features.
+        unsafe { _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(i64::from_le_bytes(*from)))) }
+    }
+
+    #[inline(always)]
     fn store_bytes(self, v: __m256) -> [u8; LANES] {
         // SAFETY: `self` proves the CPU features.
         unsafe {
@@ -117,6 +123,20 @@ impl Simd for Avx2 {
             let first = _mm256_hadd_ps(_mm256_hadd_ps(v[0], v[1]), _mm256_hadd_ps(v[2], v[3]));
             let second = _mm256_hadd_ps(_mm256_hadd_ps(v[4], v[5]), _mm256_hadd_ps(v[6], v[7]));
             _mm256_add_ps(_mm256_blend_ps::<0xf0>(first, second), _mm256_permute2f128_ps::<0x21>(first, second))
+        }
+    }
+
+    #[inline(always)]
+    fn zip<const CHUNK: usize>(self, a: Bytes, b: Bytes) -> [Bytes; 2] {
+        // SAFETY: `self` proves the CPU features, and each transmutation is between plain data of one size.
+        unsafe {
+            let [a, b] = transmute::<[Bytes; 2], [__m128i; 2]>([a, b]);
+            transmute(match CHUNK {
+                1 => [_mm_unpacklo_epi8(a, b), _mm_unpackhi_epi8(a, b)],
+                2 => [_mm_unpacklo_epi16(a, b), _mm_unpackhi_epi16(a, b)],
+                4 => [_mm_unpacklo_epi32(a, b), _mm_unpackhi_epi32(a, b)],
+                _ => [_mm_unpacklo_epi64(a, b), _mm_unpackhi_epi64(a, b)],
+            })
         }
     }
 

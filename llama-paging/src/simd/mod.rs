@@ -26,6 +26,9 @@ pub(crate) type Floats = [f32; LANES];
 /// A vector in memory as little-endian F16, at any alignment.
 pub(crate) type Halves = [u8; 2 * LANES];
 
+/// Bytes that are only moved about.
+pub(crate) type Bytes = [u8; 16];
+
 /// An instruction set. Holding a value proves that the CPU has it.
 ///
 /// Back ends give the same bits, but for NaNs, the sign of a zero from `min` or `max`, `mul_add` and `sums`.
@@ -45,6 +48,7 @@ pub(crate) trait Simd: Copy {
     /// Rounds to nearest, ties to even.
     fn store_halves(self, v: Self::Vector) -> Halves;
     fn load_bytes(self, from: &[u8; LANES]) -> Self::Vector;
+    fn load_signed_bytes(self, from: &[u8; LANES]) -> Self::Vector;
     /// Rounds to nearest, ties to even. Lanes must lie in `0..=255`.
     fn store_bytes(self, v: Self::Vector) -> [u8; LANES];
     /// The low half of a byte comes first.
@@ -62,6 +66,8 @@ pub(crate) trait Simd: Copy {
     fn shift_to_exponent(self, v: Self::Vector) -> Self::Vector;
     /// Lane `i` is the sum of the lanes of `vectors[i]`.
     fn sums(self, vectors: [Self::Vector; LANES]) -> Self::Vector;
+    /// `CHUNK` bytes of `a` and of `b` in turn. `CHUNK` is 1, 2, 4 or 8.
+    fn zip<const CHUNK: usize>(self, a: Bytes, b: Bytes) -> [Bytes; 2];
     /// Asks for the cache line at `address`, which need not be valid.
     fn prefetch(self, address: *const u8);
 }

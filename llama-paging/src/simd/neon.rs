@@ -4,7 +4,7 @@ use std::arch::aarch64::*;
 use std::arch::asm;
 use std::mem::transmute;
 
-use super::{Floats, Halves, LANES, Simd, Task};
+use super::{Bytes, Floats, Halves, LANES, Simd, Task};
 
 /// Only [`Simd::detect`] makes one.
 #[derive(Clone, Copy)]
@@ -104,6 +104,15 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
+    fn load_signed_bytes(self, from: &[u8; LANES]) -> Pair {
+        // SAFETY: `self` proves the CPU feature, and `from` has 8 bytes.
+        unsafe {
+            let wide = vmovl_s8(vld1_s8(from.as_ptr().cast()));
+            [vcvtq_f32_s32(vmovl_s16(vget_low_s16(wide))), vcvtq_f32_s32(vmovl_high_s16(wide))]
+        }
+    }
+
+    #[inline(always)]
     fn store_bytes(self, v: Pair) -> [u8; LANES] {
         // SAFETY: `self` proves the CPU feature, and both types are 8 bytes of plain data.
         unsafe { transmute(vmovn_u16(vmovn_high_u32(vmovn_u32(vcvtnq_u32_f32(v[0])), vcvtnq_u32_f32(v[1])))) }
@@ -142,6 +151,25 @@ impl Simd for Neon {
         unsafe {
             let v = vectors.map(|pair| vaddq_f32(pair[0], pair[1]));
             [0, 4].map(|i| vpaddq_f32(vpaddq_f32(v[i], v[i + 1]), vpaddq_f32(v[i + 2], v[i + 3])))
+        }
+    }
+
+    #[inline(always)]
+    fn zip<const CHUNK: usize>(self, a: Bytes, b: Bytes) -> [Bytes; 2] {
+        macro_rules! zip {
+            ($vector:ty, $low:ident, $high:ident) => {
+                // SAFETY: `self` proves the CPU feature, and each transmutation is between plain data of one size.
+                unsafe {
+                    let [a, b] = transmute::<[Bytes; 2], [$vector; 2]>([a, b]);
+                    transmute::<[$vector; 2], [Bytes; 2]>([$low(a, b), $high(a, b)])
+                }
+            };
+        }
+        match CHUNK {
+            1 => zip!(uint8x16_t, vzip1q_u8, vzip2q_u8),
+            2 => zip!(uint16x8_t, vzip1q_u16, vzip2q_u16),
+            4 => zip!(uint32x4_t, vzip1q_u32, vzip2q_u32),
+            _ => zip!(uint64x2_t, vzip1q_u64, vzip2q_u64),
         }
     }
 

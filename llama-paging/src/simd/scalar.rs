@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use half::f16;
 
-use super::{Floats, Halves, LANES, Simd, Task};
+use super::{Bytes, Floats, Halves, LANES, Simd, Task};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Scalar;
@@ -44,6 +44,10 @@ impl Simd for Scalar {
 
     fn load_bytes(self, from: &[u8; LANES]) -> Floats {
         from.map(f32::from)
+    }
+
+    fn load_signed_bytes(self, from: &[u8; LANES]) -> Floats {
+        from.map(|byte| f32::from(byte.cast_signed()))
     }
 
     fn store_bytes(self, v: Floats) -> [u8; LANES] {
@@ -88,6 +92,11 @@ impl Simd for Scalar {
 
     fn sums(self, vectors: [Floats; LANES]) -> Floats {
         vectors.map(|v| v.iter().sum())
+    }
+
+    fn zip<const CHUNK: usize>(self, a: Bytes, b: Bytes) -> [Bytes; 2] {
+        let byte = |at: usize| [a, b][at / CHUNK % 2][at / CHUNK / 2 * CHUNK + at % CHUNK];
+        [0, a.len()].map(|start| from_fn(|i| byte(start + i)))
     }
 
     fn prefetch(self, _: *const u8) {}

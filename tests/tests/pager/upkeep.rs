@@ -1,4 +1,4 @@
-//! Calls that begin during the pager's idle-time work do not hang.
+//! The pager's idle-time work hangs no call, and takes back no memory that an eviction has freed.
 
 use std::time::Duration;
 
@@ -40,6 +40,8 @@ fn check(spec: Spec, prompt: usize, kind: Kind, cases: &[(&str, u64)]) {
     decode(&mut context, &tokens(1, 1));
     if kind == Kind::ReadModel {
         pager.evict_to(0).unwrap();
+        // The survey would otherwise wait for the next call.
+        pager.set_budget(pager.budget()).unwrap();
     }
     disk.slow_down(kind, Duration::from_millis(150))();
     // The operation that has begun stays slow.
@@ -63,4 +65,30 @@ fn during_the_survey_of_flash() {
 #[test]
 fn during_a_write_behind() {
     check(Spec::tiny(Family::Llama), 260, Kind::Write, &CALLS.map(|call| (call, 8 * MIB)));
+}
+
+#[test]
+fn idle_time_work_stays_within_the_target_of_an_eviction_and_goes_on_after_the_next_call() {
+    let _exclusive = exclusive();
+    // The first has flash to measure, and the second a block to write.
+    for (spec, prompt) in [(LARGE, 1), (Spec::tiny(Family::Llama), 260)] {
+        let (folder, disk) = (scratch(), Disk::new());
+        let pager = Pager::new(PagerConfig::new(folder.path()).with_file_system(disk.shared())).unwrap();
+        let model = load(spec);
+        let mut context = context(&model, context_params(512));
+        decode(&mut context, &tokens(1, prompt));
+        pager.wait_until_restored().unwrap();
+        let target = pager.evict_to(pager.stats().resident_bytes - 1).unwrap().resident_after;
+        pager.evict_to(target).unwrap();
+
+        // Idle-time work begins well within this time, and a slow disk keeps its staging in sight.
+        _ = disk.slow_down(if prompt == 1 { Kind::ReadModel } else { Kind::Write }, Duration::from_millis(150));
+        for _ in 0..50 {
+            assert!(pager.stats().resident_bytes <= target, "{}: {:?}", spec.name(), pager.stats());
+            std::thread::sleep(Duration::from_millis(15));
+        }
+        disk.heal();
+        decode(&mut context, &tokens(1, 1));
+        assert!(prompt == 1 || eventually(|| pager.stats().bytes_written > 0), "the block was never written");
+    }
 }
