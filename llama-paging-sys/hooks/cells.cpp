@@ -4,7 +4,9 @@
 #include "llama-paging-context.h"
 
 #include <algorithm>
+#include <iterator>
 #include <new>
+#include <set>
 
 namespace llama_paging {
 
@@ -24,9 +26,45 @@ bool may_report(const context_record & record, const cache_record & cache) {
     return record.cells_tell_all && cache.has_paged && (cache.copies->empty() || is_empty(cache));
 }
 
-void report(cache_record & cache, const std::vector<uint32_t> & blocks, bool even_unchanged) {
+// The blocks that hold a sequence's first or latest tokens, sorted. Only the streams of `changed` are looked at anew.
+std::vector<uint32_t> find_edges(const cache_record & cache, const std::vector<uint32_t> & changed) {
+    constexpr size_t FIRST_TOKENS = 64, LATEST_TOKENS = LLAMA_PAGING_BLOCK_TOKENS;
+
+    const uint32_t     per_stream = blocks_per_stream(cache);
+    std::set<uint32_t> streams, edges;
+    for (const uint32_t block : changed) {
+        streams.insert(block / per_stream);
+    }
+    for (const uint32_t block : cache.edges) {
+        if (!streams.count(block / per_stream)) {
+            edges.insert(block);
+        }
+    }
+    for (const uint32_t stream : streams) {
+        const auto add = [&](auto cell, size_t count) {
+            for (; count > 0; --count, ++cell) {
+                edges.insert(stream * per_stream + cell->second / LLAMA_PAGING_BLOCK_TOKENS);
+            }
+        };
+        for (llama_seq_id seq = 0; seq < LLAMA_MAX_SEQ; ++seq) {
+            const auto & by_position = (*cache.cells)[stream].seq_pos_get(seq);
+            add(by_position.begin(), std::min(FIRST_TOKENS, by_position.size()));
+            add(by_position.rbegin(), std::min(LATEST_TOKENS, by_position.size()));
+        }
+    }
+    return { edges.begin(), edges.end() };
+}
+
+void report(cache_record & cache, std::vector<uint32_t> blocks, bool even_unchanged) {
     const uint32_t per_stream = blocks_per_stream(cache);
     cache.reported.resize(per_stream * cache.cells->size());
+
+    std::vector<uint32_t> edges = hooks()->wants_edges() ? find_edges(cache, blocks) : std::vector<uint32_t>(), moved;
+    std::set_symmetric_difference(edges.begin(), edges.end(), cache.edges.begin(), cache.edges.end(), std::back_inserter(moved));
+    blocks.insert(blocks.end(), moved.begin(), moved.end());
+    const auto has = [](const std::vector<uint32_t> & sorted, uint32_t block) {
+        return std::binary_search(sorted.begin(), sorted.end(), block);
+    };
 
     std::vector<llama_paging_block_use> changed;
     for (const uint32_t block : blocks) {
@@ -38,16 +76,17 @@ void report(cache_record & cache, const std::vector<uint32_t> & blocks, bool eve
         for (uint32_t cell = first; cell < end; ++cell) {
             used += !cells.is_empty(cell);
         }
-        if (used != cache.reported[block] || even_unchanged) {
-            changed.push_back({ block, used });
+        if (used != cache.reported[block] || even_unchanged || has(moved, block)) {
+            changed.push_back({ block, used, has(edges, block) });
         }
     }
     if (!changed.empty()) {
         hooks()->cells(cache.cache, changed.data(), changed.size());
     }
-    for (const auto & [block, used] : changed) {
-        cache.reported[block] = used;
+    for (const llama_paging_block_use & use : changed) {
+        cache.reported[use.block] = use.used;
     }
+    cache.edges = std::move(edges);
 }
 
 }  // namespace

@@ -15,9 +15,6 @@
 #    include <linux/futex.h>
 #    include <sys/syscall.h>
 #    include <unistd.h>
-
-// Null without OpenMP.
-extern "C" int omp_pause_resource_all(int kind) __attribute__((weak));
 #elif defined(_WIN32)
 #    define WIN32_LEAN_AND_MEAN
 #    include <windows.h>
@@ -93,6 +90,10 @@ bool llama_paging_cpu_compute(llama_paging_cpu_run * run, ggml_compute_params * 
     return result != LLAMA_PAGING_KERNEL_DECLINED;
 }
 
+bool llama_paging_cpu_run_on_team(llama_paging_cpu_run * run, int n_threads, void (*work)(void *, int), void * data) {
+    return run && run->piece.crowded && run->team->run(n_threads, work, data);
+}
+
 void llama_paging_barrier(const llama_paging_thread * thread) {
     ggml_barrier(static_cast<ggml_threadpool *>(thread->pool));
 }
@@ -118,13 +119,6 @@ namespace llama_paging {
 cpu_run_scope::cpu_run_scope(llama_paging_cpu_run & run) : outer(std::exchange(current_run, &run)) {}
 
 cpu_run_scope::~cpu_run_scope() {
-#ifdef __linux__
-    // OpenMP's idle workers would spin for milliseconds while the next piece waits for its memory.
-    constexpr int omp_pause_soft = 1;
-    if (current_run->piece.crowded && omp_pause_resource_all) {
-        omp_pause_resource_all(omp_pause_soft);
-    }
-#endif
     current_run = outer;
 }
 

@@ -188,7 +188,7 @@ ggml_status pass::compute(int split, ggml_backend_t backend, ggml_cgraph * graph
         ggml_cgraph   view  = ggml_graph_view(graph, int(first - start), int(piece.end - start));
         ggml_cgraph * nodes = first == start && piece.end == limit ? graph : &view;
 
-        llama_paging_cpu_run run = { nodes, handle, piece, nodes->n_nodes, false };
+        llama_paging_cpu_run run = { nodes, handle, &team, piece, nodes->n_nodes, false };
         const cpu_run_scope  scope(run);
         if (!work_buffer_fits(backend, nodes)) {
             return GGML_STATUS_ALLOC_FAILED;

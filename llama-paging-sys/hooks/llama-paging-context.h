@@ -28,6 +28,8 @@ struct cache_record : cache_parts {
     bool has_unpaged = false;
     // For each block, the number of cells in use that the pager was last told of.
     std::vector<uint16_t> reported = {};
+    // The blocks that were last reported as edges, sorted.
+    std::vector<uint32_t> edges = {};
 };
 
 // Copies of some of an object's members, which can be put back.

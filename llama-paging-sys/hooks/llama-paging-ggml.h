@@ -1,6 +1,7 @@
 // What the patch on ggml's scheduler and buffers calls.
 #pragma once
 
+#include "llama-paging-team.h"
 #include "llama-paging.h"
 
 #include <cstdio>
@@ -90,6 +91,7 @@ private:
     std::vector<llama_paging_input> inputs;
     std::vector<size_t>             first_steps;
     failure_watch                   watch;
+    llama_paging_team               team;
 
     void *             handle = nullptr;
     llama_paging_piece piece  = {};

@@ -11,14 +11,21 @@ struct llama_model_loader;
 
 namespace llama_paging {
 
-// Has the pager make way for the tables that a model's vocabulary is about to be parsed into.
-void before_vocabulary(const llama_model_loader & loader);
+// Parsing a vocabulary can take as long as reading the weights, and laying those out needs only its size. So a pager has
+// it parsed later, while it reads. This gives that size, or zero if the vocabulary is to be parsed now.
+size_t size_of_postponed_vocabulary(const llama_model_loader & loader);
+bool   is_postponed(const llama_vocab & vocab);
+// Does nothing if it has been parsed already.
+void parse_vocabulary(llama_model & model, llama_model_loader & loader);
 
 // The loading of one model's tensors. The loader never hears of the tensors that the pager takes.
 class model_load {
 public:
     // Offers each of the loader's ggml contexts to the pager. Throws if it fails.
-    model_load(const llama_model * model, llama_model_loader & loader, bool mlock);
+    model_load(llama_model * model, llama_model_loader & loader, bool mlock);
+
+    // Parses a postponed vocabulary, and starts reading first if no weights have yet to be allocated.
+    void parse_vocabulary_while_reading() const;
 
     // Whether the pager has any weights, so that reading the files ahead would be wasted.
     bool active() const { return !paged_sizes.empty(); }
@@ -40,7 +47,7 @@ private:
     void offer(ggml_context * ctx, ggml_backend_buffer_type_t buft);
     bool is_lookup_only(const ggml_tensor * tensor) const;
 
-    const llama_model *  model;
+    llama_model *        model;
     llama_model_loader & loader;
 
     std::map<ggml_context *, ggml_backend_buffer_ptr> paged;

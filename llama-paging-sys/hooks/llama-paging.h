@@ -104,6 +104,7 @@ struct llama_paging_piece {
 struct llama_paging_block_use {
     uint32_t block;
     uint16_t used;
+    bool     is_edge; // it holds some of a sequence's first or latest tokens
 };
 
 enum llama_paging_failure {
@@ -145,8 +146,8 @@ struct llama_paging_hooks {
     ggml_backend_buffer_t (*alloc_kv)(const void * cache, ggml_backend_buffer_type_t buft, const struct llama_paging_kv * tensors, size_t n);
     // A compute buffer that has no memory until graph_allocated. NULL without a failure leaves it to stock.
     ggml_backend_buffer_t (*alloc_scratch)(ggml_backend_buffer_type_t buft, size_t size);
-    // All of a model's buffers exist.
-    void (*model_loaded)(void);
+    // All of a model's buffers exist, and its loading will allocate this much more. It may be told again.
+    void (*model_loaded)(size_t bytes_to_come);
     // The owner is a buffer or a context, and the note lasts until that is freed.
     void (*unpaged)(const void * owner, ggml_backend_buffer_type_t buft, size_t bytes, enum llama_paging_unpaged why);
     void (*buffer_freed)(ggml_backend_buffer_t buffer);
@@ -193,6 +194,8 @@ struct llama_paging_hooks {
 
     // Restores a sequence's KV (-1: all) ahead of its use, if the budget has room for it.
     void (*restore_sequence)(struct llama_context * ctx, int32_t seq);
+    // Whether `cells` is to be told of edges, which takes time for each sequence.
+    bool (*wants_edges)(void);
     void (*cells)(const void * cache, const struct llama_paging_block_use * blocks, size_t n_blocks);
 
     // Flash attention on the CPU. The first returns false to leave the node to ggml. All threads get the same

@@ -5,20 +5,68 @@
 #include "llama-model.h"
 
 #include <stdexcept>
+#include <string_view>
 
 namespace llama_paging {
 
-void before_vocabulary(const llama_model_loader & loader) {
-    // A token's text is held several times over, in lists and maps, and so is a merge's.
-    constexpr size_t BYTES_PER_TOKEN = 400;
+namespace {
 
-    const int64_t tokens = gguf_find_key(loader.metadata, "tokenizer.ggml.tokens");
-    if (hooks() && hooks()->enabled() && tokens >= 0 && gguf_get_kv_type(loader.metadata, tokens) == GGUF_TYPE_ARRAY) {
-        hooks()->make_way(gguf_get_arr_n(loader.metadata, tokens) * BYTES_PER_TOKEN);
+// Zero if the file has no list of tokens.
+size_t count_tokens(const llama_model_loader & loader) {
+    const int64_t key = gguf_find_key(loader.metadata, "tokenizer.ggml.tokens");
+    return key >= 0 && gguf_get_kv_type(loader.metadata, key) == GGUF_TYPE_ARRAY ? gguf_get_arr_n(loader.metadata, key) : 0;
+}
+
+// A token's text is held several times over, in lists and maps, and so is a merge's.
+size_t vocabulary_bytes(const llama_model_loader & loader) {
+    return count_tokens(loader) * 400;
+}
+
+}  // namespace
+
+size_t size_of_postponed_vocabulary(const llama_model_loader & loader) {
+    if (loader.no_alloc || !hooks() || !hooks()->enabled()) {
+        return 0;
+    }
+    // Tensors depend on more than the list if it has no tokenizer, or its tokens have types, or the app overrides either.
+    const int64_t key      = gguf_find_key(loader.metadata, "tokenizer.ggml.model");
+    const bool    is_named = key >= 0 && gguf_get_kv_type(loader.metadata, key) == GGUF_TYPE_STRING;
+    const auto    name     = std::string_view(is_named ? gguf_get_val_str(loader.metadata, key) : "none");
+    if (name.empty() || name == "none" || name == "no_vocab" || !loader.kv_overrides.empty() ||
+        gguf_find_key(loader.metadata, "tokenizer.ggml.token_type_count") >= 0) {
+        hooks()->make_way(vocabulary_bytes(loader));
+        return 0;
+    }
+    return count_tokens(loader);
+}
+
+bool is_postponed(const llama_vocab & vocab) {
+    return vocab.n_tokens() > 0 && vocab.get_tokenizer_model().empty();
+}
+
+void parse_vocabulary(llama_model & model, llama_model_loader & loader) {
+    if (is_postponed(model.vocab)) {
+        hooks()->make_way(vocabulary_bytes(loader));
+        model.vocab.load(loader, LLM_KV(model.arch));
     }
 }
 
-model_load::model_load(const llama_model * model, llama_model_loader & loader, bool mlock) : model(model), loader(loader) {
+void model_load::parse_vocabulary_while_reading() const {
+    if (!is_postponed(model->vocab)) {
+        return;
+    }
+    if (!leaves_any()) {
+        hooks()->model_loaded(vocabulary_bytes(loader));
+    }
+    try {
+        parse_vocabulary(*model, loader);
+    } catch (const std::exception & error) {
+        throw std::runtime_error("error loading model vocabulary: " + std::string(error.what()));
+    }
+    model->print_info();
+}
+
+model_load::model_load(llama_model * model, llama_model_loader & loader, bool mlock) : model(model), loader(loader) {
     if (loader.no_alloc || !hooks() || !hooks()->enabled()) {
         return;
     }
@@ -101,7 +149,7 @@ bool model_load::report_progress(llama_progress_callback callback, void * user) 
 
 void model_load::finish() const {
     if (active()) {
-        hooks()->model_loaded();
+        hooks()->model_loaded(0);
     }
 }
 

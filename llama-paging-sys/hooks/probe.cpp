@@ -15,7 +15,7 @@ void llama_paging::probe(const char * file) {
     last_probed = file;
 }
 
-// The patch on repacking changes no result, so it is not probed.
+// The patches on repacking and on the vocabulary change no result, so they are not probed.
 const char * llama_paging_missing_patch() {
     const struct {
         const char * file;

@@ -16,7 +16,7 @@ pub enum KvCodec {
     Exact,
     /// Full blocks of an F16 cache take eight bits a value. Logits change slightly.
     Q8,
-    /// Full blocks of an F16 cache take four bits a value, but for the first and the latest.
+    /// Full blocks of an F16 cache take four bits a value, but for those with a sequence's first or latest tokens.
     Q4,
 }
 
@@ -50,6 +50,7 @@ pub struct PagerConfig {
     pub(crate) kv_codec: KvCodec,
     pub(crate) write_behind: bool,
     pub(crate) block_attention: bool,
+    pub(crate) compact_kv: bool,
     pub(crate) overlap: bool,
     pub(crate) compression: bool,
     pub(crate) trap: bool,
@@ -71,6 +72,7 @@ impl PagerConfig {
             kv_codec: KvCodec::Exact,
             write_behind: true,
             block_attention: false,
+            compact_kv: false,
             overlap: true,
             compression: true,
             trap: false,
@@ -129,6 +131,14 @@ impl PagerConfig {
         Self { block_attention, ..self }
     }
 
+    /// Whether a block of KV is rounded by the [codec](Self::with_kv_codec) as soon as it is full, and not only when it
+    /// is evicted. Attention reads it in that form, so a long context takes about half the memory with [`KvCodec::Q8`],
+    /// and a third with [`KvCodec::Q4`]. Off by default. It needs one of those codecs, an F16 cache and flash attention,
+    /// and on the CPU it implies the [block kernel](Self::with_block_attention).
+    pub fn with_compact_kv(self, compact_kv: bool) -> Self {
+        Self { compact_kv, ..self }
+    }
+
     /// Whether a decode computes while it restores. On by default. Off, it restores first.
     pub fn with_overlap(self, overlap: bool) -> Self {
         Self { overlap, ..self }
@@ -147,6 +157,10 @@ impl PagerConfig {
     /// Sends all file I/O through `file_system`.
     pub fn with_file_system(self, file_system: Arc<dyn FileSystem>) -> Self {
         Self { file_system, ..self }
+    }
+
+    pub(crate) fn uses_block_attention(&self) -> bool {
+        self.block_attention || self.compact_kv
     }
 }
 

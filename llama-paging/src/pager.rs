@@ -69,6 +69,9 @@ impl Pager {
     /// If another pager is alive, a folder cannot be written or is in use, or the program was linked
     /// without the patched llama.cpp. After [`PagerError::Unpatched`], the app can go on with no pager.
     pub fn new(config: PagerConfig) -> Result<Self> {
+        if config.compact_kv && config.kv_codec.lossy_format().is_none() {
+            return Err(PagerError::Unsupported("compact KV needs the Q8 or the Q4 codec".into()));
+        }
         hooks::install()?;
         let runtime = Runtime::get();
         runtime.check_ready()?;

@@ -1,13 +1,14 @@
-//! The kernel for few rows, as in generation. Lanes run along a key or value, which is used as it lies in the cache.
-//! Memory is a limit here, so a job takes neighbouring heads together.
+//! The kernel for few rows, as in generation. Lanes run along a key or value, which is used as it lies in the cache
+//! if it is F16. Memory is a limit here, so a job takes neighbouring heads together.
 //!
 //! Converting from F16 costs as much as two multiplications, so `R` rows make a *bundle* that shares each conversion.
 //! `N` is `8 / R`: the loops keep eight independent sums going.
 
 use std::f32::consts::LOG2_E;
 
-use super::problem::{Cover, Job, Prefetcher, Problem, TILE, TILE_VECTORS, Tile};
+use super::problem::{Cover, Job, Problem, TILE, TILE_VECTORS};
 use super::softmax::{self, NO_SCORE, exp2};
+use super::tile::{Cells, Prefetcher, Stored};
 use crate::simd::{Floats, LANES, Simd};
 
 /// A vector for each row of a bundle.
@@ -64,7 +65,8 @@ pub(super) fn bundle_rows(rows: usize) -> usize {
 }
 
 pub(super) fn scratch_vectors(problem: &Problem, heads: usize, rows: usize) -> usize {
-    heads * rows.next_multiple_of(bundle_rows(rows)) * bundle_lines(problem)
+    TILE * (problem.key_vectors + problem.value_vectors)
+        + heads * rows.next_multiple_of(bundle_rows(rows)) * bundle_lines(problem)
 }
 
 /// Writes the partial result of each row of each head of a job.
@@ -76,6 +78,8 @@ pub(super) fn run<S: Simd, const R: usize, const N: usize>(
     partials: &mut [Floats],
 ) {
     let (problem, bundles, len) = (job.problem, job.rows().div_ceil(R), bundle_lines(job.problem));
+    let (unpacked_keys, scratch) = scratch.split_at_mut(TILE * problem.key_vectors);
+    let (unpacked_values, scratch) = scratch.split_at_mut(TILE * problem.value_vectors);
     let lines = &mut scratch.as_chunks_mut::<R>().0[..job.heads() * bundles * len];
     // The last row repeats to fill the last bundle.
     let row_of = |bundle: usize, row: usize| (R * bundle + row).min(job.rows() - 1);
@@ -103,7 +107,13 @@ pub(super) fn run<S: Simd, const R: usize, const N: usize>(
             let (mut values_ahead, mut keys_ahead) = (values.prefetcher(), job.next_keys(head, tile).prefetcher());
             for (index, lines) in lines.chunks_exact_mut(len).enumerate() {
                 let mut bundle = Bundle::new(problem, lines);
-                let mut scores = score::<S, R, N>(simd, keys, bundle.queries, &mut values_ahead);
+                let mut scores = match keys.as_halves() {
+                    Some(keys) => score::<S, _, R, N>(simd, keys, bundle.queries, &mut values_ahead),
+                    None => {
+                        let keys = if index == 0 { keys.unpack(simd, unpacked_keys) } else { &*unpacked_keys };
+                        score::<S, _, R, N>(simd, Cells::of(keys), bundle.queries, &mut values_ahead)
+                    }
+                };
                 softmax::cap(simd, problem, scores.as_flattened_mut());
                 let mut decay = [simd.splat(1.0); R];
                 for (row, scores) in scores.iter_mut().enumerate() {
@@ -115,12 +125,14 @@ pub(super) fn run<S: Simd, const R: usize, const N: usize>(
                     }
                     decay[row] = bundle.weigh(simd, row, scores);
                 }
-                let (strips, rest) = bundle.sums.as_chunks_mut::<N>();
-                for (index, sums) in strips.iter_mut().enumerate() {
-                    accumulate(simd, values, N * index, &scores, decay, sums, &mut keys_ahead);
-                }
-                for (index, sums) in rest.as_chunks_mut::<1>().0.iter_mut().enumerate() {
-                    accumulate(simd, values, N * strips.len() + index, &scores, decay, sums, &mut keys_ahead);
+                match values.as_halves() {
+                    Some(values) => {
+                        accumulate::<S, _, R, N>(simd, values, &scores, decay, bundle.sums, &mut keys_ahead)
+                    }
+                    None => {
+                        let values = if index == 0 { values.unpack(simd, unpacked_values) } else { &*unpacked_values };
+                        accumulate::<S, _, R, N>(simd, Cells::of(values), &scores, decay, bundle.sums, &mut keys_ahead);
+                    }
                 }
             }
         }
@@ -139,9 +151,9 @@ pub(super) fn run<S: Simd, const R: usize, const N: usize>(
 
 /// The products of a bundle's queries with a tile's keys, `N` keys at a time.
 #[inline(always)]
-fn score<S: Simd, const R: usize, const N: usize>(
+fn score<S: Simd, T: Stored, const R: usize, const N: usize>(
     simd: S,
-    keys: Tile,
+    keys: Cells<T>,
     queries: &[Line<R>],
     ahead: &mut Prefetcher,
 ) -> [Scores; R] {
@@ -154,7 +166,7 @@ fn score<S: Simd, const R: usize, const N: usize>(
                 ahead.step(simd);
             }
             for (cell, key) in cells.iter().enumerate() {
-                let key = simd.load_halves(&key[index]);
+                let key = key[index].load(simd);
                 for (row, query) in line.iter().enumerate() {
                     sums[row * N + cell] = simd.mul_add(key, simd.load(query), sums[row * N + cell]);
                 }
@@ -167,11 +179,30 @@ fn score<S: Simd, const R: usize, const N: usize>(
     scores
 }
 
-/// Adds a tile's weighted values to `N` lines of a bundle's sums, from line `first` on.
+/// Adds a tile's weighted values to a bundle's sums.
 #[inline(always)]
-fn accumulate<S: Simd, const R: usize, const N: usize>(
+fn accumulate<S: Simd, T: Stored, const R: usize, const N: usize>(
     simd: S,
-    values: Tile,
+    values: Cells<T>,
+    weights: &[Scores; R],
+    decay: [S::Vector; R],
+    sums: &mut [Line<R>],
+    ahead: &mut Prefetcher,
+) {
+    let (strips, rest) = sums.as_chunks_mut::<N>();
+    for (index, sums) in strips.iter_mut().enumerate() {
+        accumulate_strip(simd, values, N * index, weights, decay, sums, ahead);
+    }
+    for (index, sums) in rest.as_chunks_mut::<1>().0.iter_mut().enumerate() {
+        accumulate_strip(simd, values, N * strips.len() + index, weights, decay, sums, ahead);
+    }
+}
+
+/// The same for `N` lines of the sums, from line `first` on.
+#[inline(always)]
+fn accumulate_strip<S: Simd, T: Stored, const R: usize, const N: usize>(
+    simd: S,
+    values: Cells<T>,
     first: usize,
     weights: &[Scores; R],
     decay: [S::Vector; R],
@@ -188,7 +219,7 @@ fn accumulate<S: Simd, const R: usize, const N: usize>(
         ahead.step(simd);
         for cell in cells..cells + R {
             for (sums, value) in sums.iter_mut().zip(&values.cell(cell)[first..first + N]) {
-                let value = simd.load_halves(value);
+                let value = value.load(simd);
                 for (sum, weights) in sums.iter_mut().zip(weights) {
                     *sum = simd.mul_add(value, simd.splat(weights.as_flattened()[cell]), *sum);
                 }

@@ -1,11 +1,14 @@
 //! Reads a ggml node.
 
-use llama_cpp_sys_2::{GGML_OP_FLASH_ATTN_EXT, GGML_TYPE_F16, GGML_TYPE_F32, ggml_tensor, ggml_type};
+use llama_cpp_sys_2::{
+    GGML_OP_FLASH_ATTN_EXT, GGML_TYPE_F16, GGML_TYPE_F32, GGML_TYPE_Q4_0, GGML_TYPE_Q8_0, ggml_tensor, ggml_type,
+};
 
 use super::problem::{Problem, TILE, View};
+use super::tile::{Cache, Element};
 use crate::simd::LANES;
 
-/// `None` for what the kernels lack: caches other than F16, ALiBi, a mask for each head, and ragged sizes.
+/// `None` for what the kernels lack: caches other than F16, q8_0 and q4_0, ALiBi, a mask for each head, and ragged sizes.
 ///
 /// # Safety
 ///
@@ -40,8 +43,8 @@ pub(super) unsafe fn problem(node: *const ggml_tensor) -> Option<Problem> {
     out.strides.swap(0, 1);
     Some(Problem {
         q: view(q, GGML_TYPE_F32)?,
-        k: view(k, GGML_TYPE_F16)?,
-        v: view(v, GGML_TYPE_F16)?,
+        k: cache(k)?,
+        v: cache(v)?,
         mask: optional(mask, GGML_TYPE_F16)?,
         sinks: optional(sinks, GGML_TYPE_F32)?,
         out,
@@ -57,9 +60,20 @@ pub(super) unsafe fn problem(node: *const ggml_tensor) -> Option<Problem> {
     })
 }
 
+fn cache(tensor: &ggml_tensor) -> Option<Cache> {
+    let element = match tensor.type_ {
+        GGML_TYPE_F16 => Element::F16,
+        GGML_TYPE_Q8_0 => Element::Q8_0,
+        GGML_TYPE_Q4_0 => Element::Q4_0,
+        _ => return None,
+    };
+    Some(Cache { view: view(tensor, tensor.type_)?, element, compact: None })
+}
+
 /// `None` unless the tensor has contiguous rows of `kind`. A dimension of one repeats.
 fn view(tensor: &ggml_tensor, kind: ggml_type) -> Option<View> {
-    let element = if kind == GGML_TYPE_F16 { 2 } else { 4 };
     let strides = [1, 2, 3].map(|axis| if tensor.ne[axis] == 1 { 0 } else { tensor.nb[axis] });
-    (tensor.type_ == kind && tensor.nb[0] == element).then_some(View { data: tensor.data.cast(), strides })
+    // SAFETY: the type is a valid tensor's.
+    let is_contiguous = tensor.nb[0] == unsafe { llama_cpp_sys_2::ggml_type_size(tensor.type_) };
+    (tensor.type_ == kind && is_contiguous).then_some(View { data: tensor.data.cast(), strides })
 }

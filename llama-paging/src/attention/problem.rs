@@ -3,14 +3,13 @@
 use std::ops::Range;
 use std::slice;
 
-use crate::simd::{Floats, Halves, LANES, Simd};
+use super::tile::{Cache, Tile};
+use crate::simd::{Floats, Halves, LANES};
 
 /// Cells that the kernels take at a time.
 pub(super) const TILE: usize = 32;
 /// Vectors that hold one number for each cell of a tile.
 pub(super) const TILE_VECTORS: usize = TILE / LANES;
-
-const CACHE_LINE: usize = 64;
 
 /// A tensor whose rows are contiguous.
 #[derive(Clone, Copy)]
@@ -34,10 +33,8 @@ impl View {
 pub(super) struct Problem {
     /// F32.
     pub(super) q: View,
-    /// F16.
-    pub(super) k: View,
-    /// F16.
-    pub(super) v: View,
+    pub(super) k: Cache,
+    pub(super) v: Cache,
     /// F16: for each query, a number for each cell.
     pub(super) mask: Option<View>,
     /// F32: for each head, the score of one more cell, whose value is zero.
@@ -163,12 +160,12 @@ impl<'a> Job<'a> {
 
     #[inline(always)]
     pub(super) fn keys(&self, head: usize, tile: usize) -> Tile {
-        self.tile(self.problem.k, self.problem.key_vectors, head, tile)
+        self.tile(&self.problem.k, self.problem.key_vectors, head, tile)
     }
 
     #[inline(always)]
     pub(super) fn values(&self, head: usize, tile: usize) -> Tile {
-        self.tile(self.problem.v, self.problem.value_vectors, head, tile)
+        self.tile(&self.problem.v, self.problem.value_vectors, head, tile)
     }
 
     /// The keys that are needed after these: the next head's, or the next tile's. The last are followed by themselves.
@@ -178,62 +175,9 @@ impl<'a> Job<'a> {
     }
 
     #[inline(always)]
-    fn tile(&self, view: View, vectors: usize, head: usize, tile: usize) -> Tile {
+    fn tile(&self, cache: &Cache, vectors: usize, head: usize, tile: usize) -> Tile {
         assert!(head < self.heads() && tile < self.tiles());
-        let data = view.at((self.tiles.start + tile) * TILE, self.heads.start + head, self.stream);
-        Tile { data, stride: view.strides[0], vectors }
-    }
-}
-
-/// The keys or the values of one head for [`TILE`] cells.
-#[derive(Clone, Copy)]
-pub(super) struct Tile {
-    data: *const u8,
-    stride: usize,
-    vectors: usize,
-}
-
-impl Tile {
-    #[inline(always)]
-    pub(super) fn cell(&self, cell: usize) -> &[Halves] {
-        assert!(cell < TILE);
-        // SAFETY: only `Job::tile` makes a tile, from checked indices.
-        unsafe { slice::from_raw_parts(self.data.add(cell * self.stride).cast(), self.vectors) }
-    }
-
-    #[inline(always)]
-    pub(super) fn prefetcher(self) -> Prefetcher {
-        Prefetcher {
-            cell: self.data,
-            offset: 0,
-            len: self.vectors * size_of::<Halves>(),
-            stride: self.stride,
-            left: TILE,
-        }
-    }
-}
-
-/// Fetches a tile a little at a time during other work. A head's cells lie too far apart for the CPU to foresee.
-pub(super) struct Prefetcher {
-    cell: *const u8,
-    offset: usize,
-    len: usize,
-    stride: usize,
-    left: usize,
-}
-
-impl Prefetcher {
-    /// Asks for the next two cache lines.
-    #[inline(always)]
-    pub(super) fn step<S: Simd>(&mut self, simd: S) {
-        if self.left == 0 {
-            return;
-        }
-        simd.prefetch(self.cell.wrapping_add(self.offset));
-        simd.prefetch(self.cell.wrapping_add(self.offset + CACHE_LINE));
-        self.offset += 2 * CACHE_LINE;
-        if self.offset >= self.len {
-            (self.cell, self.offset, self.left) = (self.cell.wrapping_add(self.stride), 0, self.left - 1);
-        }
+        // SAFETY: the indices are checked, and `new` has the promise that the cache holds them.
+        unsafe { cache.tile((self.tiles.start + tile) * TILE, self.heads.start + head, self.stream, vectors) }
     }
 }

@@ -3,8 +3,9 @@
 
 use std::f32::consts::LOG2_E;
 
-use super::problem::{Cover, Job, Prefetcher, Problem, TILE, Tile};
+use super::problem::{Cover, Job, Problem, TILE};
 use super::softmax::{self, NO_SCORE, exp2};
+use super::tile::Prefetcher;
 use crate::simd::{Floats, LANES, Simd};
 
 /// Rows in a panel.
@@ -105,7 +106,7 @@ pub(super) fn run<S: Simd>(simd: S, job: &Job, scratch: &mut [Floats], partials:
             continue;
         }
 
-        let keys = unpack(simd, job.keys(0, tile), unpacked);
+        let keys = job.keys(0, tile).unpack(simd, unpacked).as_flattened();
         let mut ahead = job.values(0, tile).prefetcher();
         for (index, panel) in panels.chunks_exact_mut(lines).enumerate().filter(|(i, _)| covers[*i] != Cover::Hidden) {
             let mut panel = Panel::new(problem, panel);
@@ -123,7 +124,7 @@ pub(super) fn run<S: Simd>(simd: S, job: &Job, scratch: &mut [Floats], partials:
             panel.weigh(simd);
         }
 
-        let values = unpack(simd, job.values(0, tile), unpacked);
+        let values = job.values(0, tile).unpack(simd, unpacked).as_flattened();
         let mut ahead = job.next_keys(0, tile).prefetcher();
         for (panel, _) in panels.chunks_exact_mut(lines).zip(covers).filter(|(_, cover)| *cover != Cover::Hidden) {
             let panel = Panel::new(problem, panel);
@@ -138,19 +139,6 @@ pub(super) fn run<S: Simd>(simd: S, job: &Job, scratch: &mut [Floats], partials:
             *element = line.as_flattened()[lane];
         }
     }
-}
-
-/// Converts a tile to `f32`, one cell after another.
-#[inline(always)]
-fn unpack<S: Simd>(simd: S, tile: Tile, into: &mut [Floats]) -> &[f32] {
-    let vectors = tile.cell(0).len();
-    let into = &mut into[..TILE * vectors];
-    for (cell, into) in into.chunks_exact_mut(vectors).enumerate() {
-        for (into, from) in into.iter_mut().zip(tile.cell(cell)) {
-            *into = simd.store(simd.load_halves(from));
-        }
-    }
-    into.as_flattened()
 }
 
 /// `out = out * decay + matrix * lines`, or just the product if there is no `decay`. The matrix has a row for each

@@ -21,6 +21,8 @@ mod quant;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use quant::{GROUP, Layout as QuantLayout};
+
 pub use crate::layout::{BLOCK_TOKENS, BlockShape, Format, Role};
 use crate::simd::Backend;
 

@@ -18,7 +18,7 @@ use half::f16;
 use super::{BlockShape, Damage, Format, Role, expect_len};
 use crate::simd::{Backend, Floats, Halves, LANES, Simd, Task};
 
-const GROUP: usize = 64;
+pub(crate) const GROUP: usize = 64;
 /// The bits of 32768. Below it, the top step of a group cannot overflow F16.
 const TOO_LARGE: u16 = 0x7800;
 const INFINITY: u16 = 0x7c00;
@@ -26,7 +26,7 @@ const INFINITY: u16 = 0x7c00;
 const TINY: f32 = 1.0 / (1 << 24) as f32;
 
 #[derive(Clone, Copy)]
-pub(super) struct Layout {
+pub(crate) struct Layout {
     rows: usize,
     columns: usize,
     /// Whether groups run down the columns.
@@ -36,7 +36,7 @@ pub(super) struct Layout {
 }
 
 impl Layout {
-    pub(super) fn new(format: Format, shape: BlockShape, len: usize) -> Option<Self> {
+    pub(crate) fn new(format: Format, shape: BlockShape, len: usize) -> Option<Self> {
         let (rows, columns) = shape.half_matrix(len).filter(|_| shape.channels.is_multiple_of(16))?;
         let down = (shape.role == Role::Key) != shape.transposed;
         Some(Self { rows, columns, down, width: if format == Format::Q8 { 8 } else { 4 } })
@@ -46,7 +46,39 @@ impl Layout {
         if self.down { self.rows.div_ceil(GROUP) * self.columns } else { self.rows * self.columns.div_ceil(GROUP) }
     }
 
-    fn encoded_len(self) -> usize {
+    pub(crate) fn runs_down(self) -> bool {
+        self.down
+    }
+
+    pub(crate) fn bits(self) -> usize {
+        self.width
+    }
+
+    /// Where the step, the base and the code of an element are. `column` is a multiple of eight.
+    #[inline(always)]
+    pub(crate) fn offsets(self, row: usize, column: usize) -> [usize; 3] {
+        let group = self.groups_of(row).start + if self.down { column } else { column / GROUP };
+        [2 * group, 2 * (self.groups() + group), 4 * self.groups() + (row * self.columns + column) / LANES * self.width]
+    }
+
+    /// How those change from one row to the next, within a band of groups.
+    #[inline(always)]
+    pub(crate) fn row_strides(self) -> [usize; 3] {
+        let (first, second) = (self.offsets(0, 0), self.offsets(1, 0));
+        [second[0] - first[0], second[1] - first[1], second[2] - first[2]]
+    }
+
+    #[inline(always)]
+    pub(crate) fn decode_vector<S: Simd, const BITS: usize>(
+        simd: S,
+        codes: &[u8; BITS],
+        step: S::Vector,
+        base: S::Vector,
+    ) -> Halves {
+        Decode::<BITS>::convert(simd, codes, step, base)
+    }
+
+    pub(crate) fn encoded_len(self) -> usize {
         4 * self.groups() + self.rows * self.columns / LANES * self.width
     }
 

@@ -10,6 +10,8 @@ use super::Runtime;
 use super::identity::Samples;
 use super::kv::KvTensor;
 use super::tensor::Tensor;
+use crate::attention::CompactBlocks;
+use crate::codec::QuantLayout;
 use crate::error::{PagerError, Result};
 use crate::layout::{Place, Units};
 use crate::memory::{BufferRequest, Memory, Provider, Shell, name_of, place_of};
@@ -73,6 +75,21 @@ impl PagedBuffer {
 
     pub fn kv_tensor_at(&self, offset: usize) -> Option<&KvTensor> {
         self.contents.kv[..self.contents.kv.partition_point(|tensor| tensor.offset <= offset)].last()
+    }
+
+    /// How the CPU's kernel finds the compact blocks behind a view of KV. `None` if it cannot.
+    pub(super) fn compact_blocks(&self, view: Tensor) -> Option<CompactBlocks> {
+        let (places, kv) = (self.region.compact.as_ref()?, self.kv_tensor_at(self.offset_of(view))?);
+        let (first, memory) = (&places.parts[kv.first_unit], &self.region.memory);
+        let blocks = CompactBlocks {
+            layout: QuantLayout::new(places.format, first.kv()?.shape, kv.block_len())?,
+            plain: memory.host_address(kv.offset)?,
+            cell_bytes: kv.cell_bytes,
+            first: memory.host_address(first.extent.offset)?,
+            stride: first.extent.len,
+            is_compact: places.in_use[kv.first_unit..].as_ptr(),
+        };
+        blocks.suit(&view).then_some(blocks)
     }
 
     /// The units that hold any of these bytes of one tensor.

@@ -106,7 +106,7 @@ impl Context {
     }
 
     pub fn uses_block_attention(&self, runtime: &Runtime) -> bool {
-        let setting = || runtime.engine.settings().is_some_and(|settings| settings.config.block_attention);
+        let setting = || runtime.engine.settings().is_some_and(|settings| settings.config.uses_block_attention());
         *self.block_attention.get_or_init(|| !self.is_projector && setting())
     }
 
@@ -122,7 +122,9 @@ impl Context {
         let needs = match last.take().filter(|needs| needs.describes(splits, detail)) {
             Some(needs) => needs,
             // SAFETY: the needs are used only with splits that have the same ids.
-            None => Arc::new(unsafe { GraphNeeds::find(&runtime.registry(), splits, detail) }?),
+            None => Arc::new(unsafe {
+                GraphNeeds::find(&runtime.registry(), splits, detail, self.uses_block_attention(runtime))
+            }?),
         };
         Ok(last.insert(needs).clone())
     }

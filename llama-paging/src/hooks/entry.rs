@@ -14,6 +14,7 @@ use super::failures::{self, guard};
 use super::graph::GraphPass;
 use super::tensor::Tensor;
 use super::{Runtime, buffers, items, kv, sequence, transfer, weights};
+use crate::config::KvCodec;
 use crate::error::{PagerError, Result};
 use crate::os::{Buffer, address_space};
 use crate::{attention, memory};
@@ -137,8 +138,8 @@ hooks! {
         answer(ptr::null_mut(), |runtime| context::allocate_scratch(runtime, buffer_type, size))
     }
 
-    fn model_loaded() {
-        attempt(|runtime| runtime.engine.model_loaded());
+    fn model_loaded(bytes_to_come: usize) {
+        attempt(|runtime| runtime.engine.model_loaded(bytes_to_come as u64));
     }
 
     fn unpaged(owner: *const c_void, buffer_type: ggml_backend_buffer_type_t, bytes: usize, why: sys::llama_paging_unpaged) {
@@ -256,6 +257,10 @@ hooks! {
         attempt(|runtime| sequence::restore(runtime, context, sequence));
     }
 
+    fn wants_edges() -> bool {
+        answer(false, |runtime| Ok(runtime.engine.settings().is_some_and(|settings| settings.config.kv_codec == KvCodec::Q4)))
+    }
+
     fn cells(cache: *const c_void, blocks: *const sys::llama_paging_block_use, len: usize) {
         notify(|runtime| kv::note_cells(runtime, cache.addr(), items(blocks, len)));
     }
@@ -268,11 +273,12 @@ hooks! {
         let sys::llama_paging_thread { index, count, work, work_size, .. } = *thread;
         let barrier = &|| sys::llama_paging_barrier(thread);
         // This is one of ggml's threads, so a failure goes to the pass, which reports it on the caller's.
-        match attention::compute(node, &attention::Thread { index, count, work: work.cast(), work_size, barrier }) {
+        let pass = &*pass.cast::<GraphPass>();
+        match attention::compute(node, pass.compact_blocks(node.addr()), &attention::Thread { index, count, work: work.cast(), work_size, barrier }) {
             Ok(false) => sys::LLAMA_PAGING_KERNEL_DECLINED,
             Ok(true) => sys::LLAMA_PAGING_KERNEL_DONE,
             Err(error) => {
-                (*pass.cast::<GraphPass>()).note_kernel_failure(error);
+                pass.note_kernel_failure(error);
                 sys::LLAMA_PAGING_KERNEL_FAILED
             }
         }

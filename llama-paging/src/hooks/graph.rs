@@ -10,6 +10,7 @@ use super::Runtime;
 use super::call::{Call, Overwrites};
 use super::needs::{Detail, GraphNeeds, Selection, Written};
 use super::pieces::{Clamps, Pieces};
+use crate::attention::CompactBlocks;
 use crate::error::{PagerError, Result};
 use crate::layout::Units;
 use crate::residency::{Gate, Need, Pass, PassKind, Piece};
@@ -47,7 +48,7 @@ impl GraphPass {
         let needs_of = |detail| unsafe {
             match call {
                 Some(call) => call.context.needs_of(runtime, splits, detail),
-                None => GraphNeeds::find(&runtime.registry(), splits, Detail::Units).map(Arc::new),
+                None => GraphNeeds::find(&runtime.registry(), splits, Detail::Units, false).map(Arc::new),
             }
         };
         let mut graph = needs_of(Detail::Regions)?;
@@ -70,7 +71,11 @@ impl GraphPass {
             Some(pass) => (true, pass),
             None => {
                 graph = call.map_or(Ok(graph), |_| needs_of(Detail::Units))?;
-                let needs = graph.all(&written);
+                let mut needs = graph.all(&written);
+                // A callback may read the cache while the pass has pins on it.
+                if call.is_none_or(|call| call.overwrites.borrow().has_callback) {
+                    needs.iter_mut().for_each(|need| need.takes_compact = false);
+                }
                 let mut pass = runtime.engine.begin_pass(&needs, kind)?;
                 call.map_or(Ok(()), |call| protect(runtime, call, &mut pass, &needs, kind))?;
                 (false, pass)
@@ -132,6 +137,11 @@ impl GraphPass {
         self.clamps.clear();
         self.pass.release(end);
         lock(&self.kernel_failure).take().map_or(Ok(()), Err)
+    }
+
+    /// Those of the keys and of the values of an attention node.
+    pub fn compact_blocks(&self, node: usize) -> [Option<CompactBlocks>; 2] {
+        self.graph.compact.get(&node).copied().unwrap_or_default()
     }
 
     pub fn note_kernel_failure(&self, error: PagerError) {

@@ -8,11 +8,14 @@ use llama_paging_sys::{llama_paging_block_use, llama_paging_kv};
 use super::Runtime;
 use super::buffers::{self, NewBuffer};
 use super::tensor::Tensor;
+use crate::codec::QuantLayout;
 use crate::error::Result;
 use crate::layout::{
-    BLOCK_TOKENS, BlockShape, Extent, FRAME, Kind, KvBlock, Layer, Part, Region, Role, Span, SpanKind, UnitId,
+    BLOCK_TOKENS, BlockShape, CompactPlaces, Extent, FRAME, Format, Kind, KvBlock, Layer, Part, Region, Role, Span,
+    SpanKind, UnitId,
 };
-use crate::memory::{BufferRequest, Contents, Cuts};
+use crate::memory::{BufferRequest, Contents, Cuts, Memory};
+use crate::os::io_alignment;
 use crate::restore::PagedRegion;
 
 /// One layer's keys or values. Each stream is `strips` runs of all its cells, one run after another:
@@ -35,7 +38,7 @@ impl KvTensor {
         self.period / self.block_len()
     }
 
-    fn block_len(&self) -> usize {
+    pub fn block_len(&self) -> usize {
         self.cell_bytes * BLOCK_TOKENS
     }
 
@@ -117,18 +120,22 @@ pub(super) unsafe fn allocate(
         first_unit += placed.streams * placed.blocks_per_stream();
         layout.push(placed);
     }
+    let shapes: Vec<_> = tensors.iter().zip(described).map(|(tensor, kv)| shape_of(*tensor, kv)).collect();
+    let is_read_compact = provider.reads_compact_blocks()
+        && (settings.config.uses_block_attention() || !capabilities.computes_on_cpu)
+        && layout.iter().all(|placed| placed.element == ggml::GGML_TYPE_F16 && placed.strips == 1);
+    let format = settings.config.kv_codec.lossy_format().filter(|_| is_read_compact);
+    let compact = format.and_then(|format| compact_spans(format, &layout, &shapes, offset));
+    spans.extend(compact.iter().flatten().map(|(span, _)| span.clone()));
     let request = BufferRequest { buffer_type, spans: &spans, contents: Contents::Kv, trap: settings.config.trap };
     let buffer = NewBuffer::new(runtime, &*provider, &request)?;
 
     let mut parts = Vec::new();
-    for ((&tensor, kv), placed) in tensors.iter().zip(described).zip(&layout) {
+    for (((&tensor, kv), placed), &shape) in tensors.iter().zip(described).zip(&layout).zip(&shapes) {
         buffer.place(tensor, placed.offset)?;
-        let role = if kv.is_value { Role::Value } else { Role::Key };
-        let shape = BlockShape { role, channels: tensor.dimension(0), transposed: kv.transposed };
         parts.extend((0..placed.streams * placed.blocks_per_stream()).map(|position| {
-            let (extent, first_of_stream) =
-                (placed.extent(position), position.is_multiple_of(placed.blocks_per_stream()));
-            let block = KvBlock { shape, is_f16: tensor.type_ == ggml::GGML_TYPE_F16, position, first_of_stream };
+            let extent = placed.extent(position);
+            let block = KvBlock { shape, is_f16: tensor.type_ == ggml::GGML_TYPE_F16, position };
             // Blocks of transposed values share their pages, so they leave together.
             let allocation = buffer.memory.allocation_of(if kv.transposed { placed.offset } else { extent.offset });
             Part { extent, layer: Layer::Block(kv.layer), kind: Kind::Kv(block), allocation }
@@ -139,8 +146,48 @@ pub(super) unsafe fn allocate(
     let layers = parts.chunk_by(|a, b| never_cut || a.layer == b.layer);
     let steps: Vec<_> =
         layers.scan(0, |start, layer| Some(std::mem::replace(start, *start + layer.len())..*start)).collect();
-    let region = PagedRegion::new(Region::new(parts, Vec::new()), buffer.memory.clone(), Vec::new(), &steps);
+    let compact = format.zip(compact).map(|(format, spans)| compact_places(format, &spans, &parts, &*buffer.memory));
+    let region = PagedRegion::new(
+        Region { compact, ..Region::new(parts, Vec::new()) },
+        buffer.memory.clone(),
+        Vec::new(),
+        &steps,
+    );
     Ok(buffer.register(runtime, cache, region, buffers::Contents { kv: layout, ..Default::default() }))
+}
+
+fn shape_of(tensor: Tensor, kv: &llama_paging_kv) -> BlockShape {
+    let role = if kv.is_value { Role::Value } else { Role::Key };
+    BlockShape { role, channels: tensor.dimension(0), transposed: kv.transposed }
+}
+
+/// A span for each tensor from `offset` on, with the length of a block's encoding. `None` unless the format takes them all.
+fn compact_spans(
+    format: Format,
+    tensors: &[KvTensor],
+    shapes: &[BlockShape],
+    mut offset: usize,
+) -> Option<Vec<(Span, usize)>> {
+    let span = |(of, (tensor, &shape)): (usize, (&KvTensor, _))| {
+        let encoded = QuantLayout::new(format, shape, tensor.block_len())?.encoded_len();
+        let block_bytes = encoded.next_multiple_of(io_alignment());
+        let range = offset..offset + tensor.streams * tensor.blocks_per_stream() * block_bytes;
+        offset = range.end.next_multiple_of(FRAME);
+        Some((Span { range, kind: SpanKind::Compact { of, block_bytes, format, shape } }, encoded))
+    };
+    tensors.iter().zip(shapes).enumerate().map(span).collect()
+}
+
+fn compact_places(format: Format, spans: &[(Span, usize)], plain: &[Part], memory: &dyn Memory) -> CompactPlaces {
+    let places = spans.iter().flat_map(|(span, encoded)| {
+        let len = encoded.next_multiple_of(io_alignment());
+        span.range.clone().step_by(len).map(move |offset| (Extent::contiguous(offset, len), *encoded))
+    });
+    let part = |(extent, encoded): (Extent, _), plain: &Part| {
+        (Part { extent, allocation: memory.allocation_of(extent.offset), ..*plain }, encoded)
+    };
+    let (parts, encoded_bytes) = places.zip(plain).map(|(place, plain)| part(place, plain)).unzip();
+    CompactPlaces { format, parts, encoded_bytes, in_use: plain.iter().map(|_| false.into()).collect() }
 }
 
 /// Passes on the numbers of cells that are in use in some blocks, which are the same in each of a cache's tensors.
@@ -152,7 +199,9 @@ pub(super) fn note_cells(runtime: &Runtime, cache: usize, blocks: &[llama_paging
     let tensors: Vec<_> = tensors.collect();
     drop(registry);
     runtime.engine.set_cells(tensors.into_iter().flat_map(|(region, first)| {
-        blocks.iter().map(move |block| (UnitId { region, index: first + block.block as usize }, block.used))
+        blocks
+            .iter()
+            .map(move |block| (UnitId { region, index: first + block.block as usize }, block.used, block.is_edge))
     }));
 }
 

@@ -1,6 +1,6 @@
 //! Works out which units each step of a graph touches.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -13,6 +13,7 @@ use super::kv::KvTensor;
 use super::pieces::GpuSplit;
 use super::runtime::Registry;
 use super::tensor::Tensor;
+use crate::attention::{self, CompactBlocks};
 use crate::error::Result;
 use crate::layout::{Layer, RegionId, Units, merged};
 use crate::residency::Need;
@@ -49,6 +50,8 @@ pub(super) struct GraphNeeds {
     committing: Vec<Need>,
     /// Whether it needs more of other regions than rows to look up, or copies paged memory between back ends.
     pub needs_gate: bool,
+    /// For the block kernel, by the address of the node: the compact blocks of its keys and of its values.
+    pub compact: BTreeMap<usize, [Option<CompactBlocks>; 2]>,
 }
 
 // SAFETY: its tensors are used only by the thread that is in their context's call.
@@ -131,6 +134,7 @@ struct NeedFinder<'a> {
     copies: Vec<(Tensor, Tensor)>,
     /// The GPU's region that the split in hand has used, the layer that it touched last, and the steps that changed layer.
     gpu: Option<(Arc<PagedRegion>, Layer, Vec<usize>)>,
+    block_attention: bool,
     graph: GraphNeeds,
 }
 
@@ -141,9 +145,15 @@ fn is_on_gpu(buffer: &PagedBuffer) -> bool {
 impl GraphNeeds {
     /// # Safety
     /// The splits' tensors stay valid for as long as the result is used.
-    pub unsafe fn find(registry: &Registry, splits: &[llama_paging_split], detail: Detail) -> Result<Self> {
+    pub unsafe fn find(
+        registry: &Registry,
+        splits: &[llama_paging_split],
+        detail: Detail,
+        block_attention: bool,
+    ) -> Result<Self> {
         let graph = Self { ids: splits.iter().map(|split| split.uid).collect(), detail, ..Self::default() };
-        let (mut finder, mut step) = (NeedFinder { registry, copies: Vec::new(), gpu: None, graph }, 0);
+        let (mut finder, mut step) =
+            (NeedFinder { registry, copies: Vec::new(), gpu: None, block_attention, graph }, 0);
         for split in splits {
             // SAFETY: a split's lists have the lengths that it gives, and their tensors outlive the result.
             unsafe {
@@ -297,13 +307,39 @@ impl<'a> NeedFinder<'a> {
         let table = selected.as_ref().map(|selection| selection.table.root().as_ptr());
         for source in node.sources() {
             if Some(source.root().as_ptr()) != table {
+                let start = self.graph.fixed.len();
                 self.touch(step, source, false, false)?;
+                let takes_compact = self.takes_compact(node, source);
+                self.graph.fixed[start..].iter_mut().for_each(|need| need.takes_compact = takes_compact);
             }
         }
         match selected {
             Some(selection) => self.select(selection),
             None => self.touch(step, node, true, false),
         }
+    }
+
+    /// Whether a node reads the blocks of `source` in whichever place they are.
+    fn takes_compact(&mut self, node: Tensor, source: Tensor) -> bool {
+        if node.op != ggml::GGML_OP_FLASH_ATTN_EXT {
+            return false;
+        }
+        let Ok(Some(buffer)) = self.buffer_of(source) else { return false };
+        if !buffer.region.capabilities.computes_on_cpu {
+            // A device's own kernel runs the node, or else the node would have a copy for its source.
+            return buffer.region.compact.is_some();
+        }
+        // SAFETY: the node and its sources are valid tensors.
+        let is_ours =
+            self.block_attention && node.is_on_host() && unsafe { attention::work_size(node.as_ptr(), 1) }.is_some();
+        let Some(blocks) = buffer.compact_blocks(source).filter(|_| is_ours) else { return false };
+        let found = self.graph.compact.entry(node.as_ptr().addr()).or_default();
+        for (index, found) in found.iter_mut().enumerate() {
+            if node.source(1 + index).is_some_and(|cache| cache.as_ptr() == source.as_ptr()) {
+                *found = Some(blocks);
+            }
+        }
+        true
     }
 
     fn selection(&self, step: usize, node: Tensor) -> Option<Selection> {

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use super::{BlockShape, Format};
+
 /// Layers and KV tensors start at multiples of this, and no unit of weights crosses one.
 pub(crate) const FRAME: usize = crate::os::HUGE_PAGE;
 
@@ -78,6 +80,9 @@ pub(crate) enum SpanKind {
     Tensors,
     /// One KV tensor, which starts at the span's start. Extents are whole blocks, and each stream fills from its start.
     Blocks { block_bytes: usize, streams: usize },
+    /// The compact places of the blocks of span number `of`, in the same order. Such spans follow all the others, and
+    /// hold no tensor. A block is committed in at most one of its two places.
+    Compact { of: usize, block_bytes: usize, format: Format, shape: BlockShape },
 }
 
 impl SpanKind {

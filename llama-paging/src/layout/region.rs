@@ -1,9 +1,9 @@
 //! A paged buffer, cut into units.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-use super::{BlockShape, Extent, Run};
+use super::{BlockShape, Extent, Format, Run};
 
 /// A stage of the forward pass. They sort in the order that they run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -69,7 +69,6 @@ pub(crate) struct KvBlock {
     pub is_f16: bool,
     /// Index of this block within its KV tensor, counting through all streams.
     pub position: usize,
-    pub first_of_stream: bool,
 }
 
 /// What never changes about a unit.
@@ -108,12 +107,41 @@ pub(crate) struct Region {
     pub parts: Vec<Part>,
     /// Where weights come from, sorted by offset. Empty for KV.
     pub runs: Vec<Run>,
+    pub compact: Option<CompactPlaces>,
+}
+
+/// A second place for each block of KV, in which attention reads it in a lossy format.
+pub(crate) struct CompactPlaces {
+    pub format: Format,
+    /// One for each unit, as long as its encoding, with the padding that direct I/O needs.
+    pub parts: Vec<Part>,
+    /// Each one's length without that.
+    pub encoded_bytes: Vec<usize>,
+    /// Whether each unit is in this place. Kernels read it, for units that are pinned.
+    pub in_use: Box<[AtomicBool]>,
 }
 
 impl Region {
     pub fn new(parts: Vec<Part>, runs: Vec<Run>) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
-        Self { id: RegionId(NEXT.fetch_add(1, Relaxed)), parts, runs }
+        Self { id: RegionId(NEXT.fetch_add(1, Relaxed)), parts, runs, compact: None }
+    }
+
+    /// The parts of all units, in their plain places or their compact ones.
+    pub fn parts_in(&self, compact: bool) -> &[Part] {
+        self.compact.as_ref().filter(|_| compact).map_or(&self.parts, |places| &places.parts)
+    }
+
+    pub fn part(&self, unit: usize, compact: bool) -> &Part {
+        &self.parts_in(compact)[unit]
+    }
+
+    /// A unit's extent without any padding.
+    pub fn contents(&self, unit: usize, compact: bool) -> Extent {
+        match self.compact.as_ref().filter(|_| compact) {
+            Some(places) => Extent::contiguous(places.parts[unit].extent.offset, places.encoded_bytes[unit]),
+            None => self.parts[unit].extent,
+        }
     }
 
     pub fn all_units(&self) -> Units {

@@ -19,7 +19,8 @@ use llama_cpp_sys_2::{self as ggml, ggml_backend_buffer_t, ggml_backend_buffer_t
 pub(crate) use gpu::{buffer_freed, keep_scratch};
 
 use crate::error::Result;
-use crate::layout::{BlockShape, Extent, Format, Place, Span};
+use crate::layout::{BlockShape, Extent, Format, Place, Span, SpanKind};
+use crate::os::LooseFrame;
 
 /// What the CPU's kernels need, and what a GGUF's tensors are aligned to.
 pub(crate) const FILE_ALIGNMENT: usize = 32;
@@ -79,7 +80,14 @@ pub(crate) struct BufferRequest<'a> {
 }
 
 impl BufferRequest<'_> {
+    /// The size of the buffer as ggml knows it.
     pub fn len(&self) -> usize {
+        let mut for_tensors = self.spans.iter().filter(|span| !matches!(span.kind, SpanKind::Compact { .. }));
+        for_tensors.next_back().map_or(0, |span| span.range.end)
+    }
+
+    /// The same with the compact places.
+    pub fn full_len(&self) -> usize {
         self.spans.last().map_or(0, |span| span.range.end)
     }
 }
@@ -140,6 +148,16 @@ pub(crate) trait Memory: Send + Sync {
 
     /// Gives committed extents back.
     fn release(&self, extents: &[Extent], why: Release);
+
+    /// Evicts them, and adds to `frames` any of their memory that another buffer could use as it is.
+    fn release_for_reuse(&self, extents: &[Extent], _frames: &mut Vec<LooseFrame>) {
+        self.release(extents, Release::Evicted);
+    }
+
+    /// Commits them for a restore, with as many of `frames` as it can use.
+    fn commit_reusing(&self, extents: &[Extent], _frames: &mut Vec<LooseFrame>) -> Result<()> {
+        self.commit(extents, Fill::Restore)
+    }
 
     /// The part of [`Memory::resident_bytes`] that is kept only for reuse.
     fn spare_bytes(&self) -> u64 {
@@ -254,6 +272,11 @@ pub(crate) trait Provider: Send + Sync {
 
     /// Whether the buffer type interleaves the rows of weights as they are set.
     fn repacks(&self, _buffer_type: ggml_backend_buffer_type_t) -> bool {
+        false
+    }
+
+    /// Whether attention on it can read [compact](SpanKind::Compact) blocks. Only then is it asked for such spans.
+    fn reads_compact_blocks(&self) -> bool {
         false
     }
 

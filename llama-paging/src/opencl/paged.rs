@@ -77,7 +77,7 @@ impl Paged {
             let (first_slab, first_entry, Range { start, end }) = (slabs.len(), entries, span.range.clone());
             match span.kind {
                 SpanKind::Tensors => slabs.push(start..end),
-                SpanKind::Blocks { block_bytes, .. } => {
+                SpanKind::Blocks { block_bytes, .. } | SpanKind::Compact { block_bytes, .. } => {
                     entries += (end - start).div_ceil(block_bytes);
                     let mut next = start;
                     while next < end {

@@ -14,8 +14,12 @@ mod windows;
 
 pub(crate) use buffer::Buffer;
 pub(crate) use files::io_alignment;
+#[cfg(not(any(target_os = "linux", target_os = "android")))]
+pub(crate) use pages::LooseFrame;
 pub(crate) use pages::{HUGE_PAGE, Pages};
 pub(crate) use room::Headroom;
+#[cfg(any(target_os = "linux", target_os = "android"))]
+pub(crate) use system::loose::LooseFrame;
 pub(crate) use system::pages::{Mapping, UNCOMMITTED_READS_AS_ZEROS, page_size, trim_allocator};
 pub(crate) use system::process::{Process, at_exit, other_threads_are_gone};
 pub(crate) use system::room::SystemMemory;

@@ -38,3 +38,18 @@ impl Pages {
         range.step_by(page_size()).for_each(|offset| unsafe { self.base.add(offset).write_volatile(0) });
     }
 }
+
+/// Only Linux can move pages from one address to another.
+#[cfg(not(any(target_os = "linux", target_os = "android")))]
+pub(crate) enum LooseFrame {}
+
+#[cfg(not(any(target_os = "linux", target_os = "android")))]
+impl LooseFrame {
+    pub unsafe fn take(_from: &Pages, _offset: usize) -> Option<Self> {
+        None
+    }
+
+    pub unsafe fn put(self, _to: &Pages, _offset: usize) {
+        match self {}
+    }
+}

@@ -122,6 +122,7 @@ impl Mover<'_, '_> {
                     projector.is_none_or(|region| id.region == region)
                         && !needs.iter().any(|need| need.units.contains(id))
                 };
+                self.start_reusing();
                 if self.evict_clean(excess, may_go) {
                     continue;
                 }

@@ -1,6 +1,7 @@
 //! KV blocks as contexts and saved conversations see them. Memory follows use: blocks with no live cell give back
 //! their memory and their space on flash.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::lock::Guard;
@@ -43,17 +44,19 @@ impl Guard<'_> {
 }
 
 impl Engine {
-    /// Takes note of how many cells of these blocks are in use.
-    pub fn set_cells(self: &Arc<Self>, blocks: impl Iterator<Item = (UnitId, u16)>) {
-        let (mut state, mut dead) = (self.lock(), Vec::new());
-        for (id, used) in blocks {
-            if state.table[id].used_cells != used {
-                state.table.update(&id.alone(), |unit| unit.used_cells = used);
+    /// Takes note of how many cells of these blocks are in use, and of whether they are at an edge of a sequence.
+    pub fn set_cells(self: &Arc<Self>, blocks: impl Iterator<Item = (UnitId, u16, bool)>) {
+        let (mut state, mut dead, mut regions) = (self.lock(), Vec::new(), BTreeSet::new());
+        for (id, used, is_edge) in blocks {
+            if (state.table[id].used_cells, state.table[id].is_edge) != (used, is_edge) {
+                state.table.update(&id.alone(), |unit| (unit.used_cells, unit.is_edge) = (used, is_edge));
             }
+            regions.insert(id.region);
             dead.extend((used == 0 && state.table[id].residence != Residence::Empty).then_some(id));
         }
         dead.sort_unstable();
         state.empty_blocks(dead);
+        regions.into_iter().for_each(|region| state.compact_filled_blocks(region));
     }
 
     /// Makes KV blocks all zeros, by giving them back.
@@ -113,6 +116,7 @@ impl Engine {
         }
         mover.timeline.restart();
         mover.note_evicted(&ids);
+        mover.choose_places(&ids);
     }
 
     pub fn note_written(self: &Arc<Self>, bytes: u64) {

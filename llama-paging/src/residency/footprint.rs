@@ -168,6 +168,11 @@ impl State {
         !self.fits(self.absent())
     }
 
+    /// Whether passes have to restore as they go, for as long as the bounds stay.
+    pub(super) fn streams(&self) -> bool {
+        self.table.is_ranked() && self.is_tight()
+    }
+
     /// Whether the host has room to spare with everything restored.
     pub(super) fn has_plenty_of_room(&self) -> bool {
         let more = self.absent() + Footprint::on_host(PLENTY);

@@ -13,12 +13,14 @@
 //! | an eviction | `evict`, `placement`, then `save` |
 //! | taking a failed call back | `undo` |
 //! | a context's cells and saved blocks | `blocks` |
+//! | blocks that attention reads compressed | `compact` |
 //! | what is measured and reported | `upkeep`, `report` |
 
 mod admission;
 mod blocks;
 mod bounds;
 mod call;
+mod compact;
 mod evict;
 mod footprint;
 mod group;

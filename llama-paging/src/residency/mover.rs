@@ -14,18 +14,20 @@ use super::{ContextId, State};
 use crate::error::{PagerError, Result};
 use crate::layout::{Extent, Footprint, UnitId};
 use crate::memory::{Fill, Memory, Release};
+use crate::os::LooseFrame;
 use crate::restore::PagedRegion;
 
 /// How much is committed before its restores are queued.
 const COMMIT_STEP: u64 = 32 << 20;
 
-pub(super) struct Mover<'g, 'a>(&'g mut Guard<'a>);
+/// The second field is memory that was evicted for the next commit. It is on no book, so it does not outlast the turn.
+pub(super) struct Mover<'g, 'a>(&'g mut Guard<'a>, Option<Vec<LooseFrame>>);
 
 impl<'a> Guard<'a> {
     /// Waits for the turn to move memory.
     pub fn mover(&mut self) -> Mover<'_, 'a> {
         self.begin_moving();
-        Mover(self)
+        Mover(self, None)
     }
 }
 
@@ -40,7 +42,7 @@ impl Mover<'_, '_> {
     fn batches(&self, ids: &[UnitId]) -> Vec<Batch> {
         let batch = |ids: &[UnitId]| {
             let region = self.table.region(ids[0].region).clone();
-            Batch { extents: region.extents(ids.iter().map(|id| id.index)), ids: ids.to_vec(), region }
+            Batch { extents: ids.iter().map(|&id| self.table.part(id).extent).collect(), ids: ids.to_vec(), region }
         };
         ids.chunk_by(|a, b| a.region == b.region).map(batch).collect()
     }
@@ -54,8 +56,41 @@ impl Mover<'_, '_> {
         result
     }
 
+    /// The same for one unit.
+    pub fn call_for<T>(&mut self, id: UnitId, call: impl FnOnce(&dyn Memory, Extent) -> T) -> T {
+        self.call(&self.batches(&[id])[0], |memory, extents| call(memory, extents[0]))
+    }
+
+    /// The same with the frames that are being reused, if any are.
+    fn call_with_frames<T>(
+        &mut self,
+        batch: &Batch,
+        call: impl FnOnce(&dyn Memory, &[Extent], Option<&mut Vec<LooseFrame>>) -> T,
+    ) -> T {
+        let mut frames = self.1.take();
+        let result = self.call(batch, |memory, extents| call(memory, extents, frames.as_mut()));
+        self.1 = frames;
+        result
+    }
+
+    /// Until [`Mover::stop_reusing`], what is evicted hands its memory to what is committed for a restore.
+    pub fn start_reusing(&mut self) {
+        self.1.get_or_insert_default();
+    }
+
+    pub fn stop_reusing(&mut self) {
+        if let Some(left) = self.1.take().filter(|frames| !frames.is_empty()) {
+            self.unlocked(|| drop(left));
+        }
+    }
+
     fn commit(&mut self, batch: &Batch, fill: Fill) -> Result<()> {
-        self.allocate(|mover| mover.call(batch, |memory, extents| memory.commit(extents, fill)))
+        self.allocate(|mover| {
+            mover.call_with_frames(batch, |memory, extents, frames| match frames.filter(|_| fill == Fill::Restore) {
+                Some(frames) => memory.commit_reusing(extents, frames),
+                None => memory.commit(extents, fill),
+            })
+        })
     }
 
     /// Runs `attempt` again if the device was full, since it may have room once the memory kept for reuse has gone.
@@ -80,6 +115,10 @@ impl Mover<'_, '_> {
 
     pub fn unlocked<T>(&mut self, work: impl FnOnce() -> T) -> T {
         self.0.unlocked(work)
+    }
+
+    pub fn discard(&mut self, value: impl Send + 'static) {
+        self.0.discard(value);
     }
 
     pub fn commit_cost(&self, ids: &[UnitId]) -> Footprint {
@@ -125,6 +164,9 @@ impl Mover<'_, '_> {
     pub fn commit_absent(&mut self, ids: &[UnitId], priority: Priority) -> Result<()> {
         for batch in self.batches(ids) {
             self.commit(&batch, Fill::Restore)?;
+            if batch.ids.last() == ids.last() {
+                self.stop_reusing();
+            }
             for id in &batch.ids {
                 self.table.update(&id.alone(), |unit| (unit.residence, unit.failure) = (Residence::Queued, None));
             }
@@ -140,21 +182,29 @@ impl Mover<'_, '_> {
             self.table.update(&id.alone(), |unit| unit.residence = Residence::Absent);
         }
         for batch in self.batches(ids) {
-            self.call(&batch, |memory, extents| memory.release(extents, Release::Evicted));
+            self.call_with_frames(&batch, |memory, extents, frames| match frames {
+                Some(frames) => memory.release_for_reuse(extents, frames),
+                None => memory.release(extents, Release::Evicted),
+            });
         }
+        self.choose_places(ids);
     }
 
     /// Forgets the contents of KV blocks that nothing else is using.
     pub fn empty(&mut self, ids: &[UnitId], how: Release) {
         let (committed, absent): (Vec<_>, Vec<_>) = ids.iter().partition(|&&id| self.table[id].is_committed());
+        let (committed, absent) = (self.batches(&committed), self.batches(&absent));
         for id in ids {
             self.table.update(&id.alone(), |unit| *unit = Unit { usage: unit.usage, ..Unit::default() });
         }
-        for batch in self.batches(&absent) {
+        absent.iter().for_each(|batch| self.call(batch, |memory, extents| memory.forget(extents)));
+        committed.iter().for_each(|batch| self.call(batch, |memory, extents| memory.release(extents, how)));
+    }
+
+    /// Tells the memory of evicted blocks that their places are now empty.
+    pub fn forget(&mut self, ids: &[UnitId]) {
+        for batch in self.batches(ids) {
             self.call(&batch, |memory, extents| memory.forget(extents));
-        }
-        for batch in self.batches(&committed) {
-            self.call(&batch, |memory, extents| memory.release(extents, how));
         }
     }
 
@@ -210,6 +260,7 @@ impl Mover<'_, '_> {
 
 impl Drop for Mover<'_, '_> {
     fn drop(&mut self) {
+        self.1 = None;
         self.0.end_moving();
     }
 }

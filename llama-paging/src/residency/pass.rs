@@ -57,6 +57,8 @@ pub(crate) struct Pass {
     pub(super) held: bool,
     /// Empty blocks that a shift was given memory for.
     borrowed: Vec<UnitId>,
+    /// Blocks that stay in their plain places until it ends.
+    plain: Vec<Units>,
     /// When the running piece began, by the clock and by this thread's time on a core.
     running_since: Option<(Instant, f64)>,
     compute_seconds: f64,
@@ -70,6 +72,13 @@ impl Engine {
         faulting.for_each(|entry| progress.back(entry.region.id));
         if kind != PassKind::Transfer {
             state.check_budgets(Footprint::default())?;
+        }
+        if matches!(kind, PassKind::ShortBatch | PassKind::LongBatch) {
+            state.note_reading(needs);
+        }
+        let mut plain = Vec::new();
+        state.place_blocks(needs, &mut plain).inspect_err(|_| state.end_plain_use(&plain))?;
+        if kind != PassKind::Transfer {
             state.choose_what_stays(needs);
         }
         state.workers.try_again();
@@ -80,6 +89,7 @@ impl Engine {
             kind,
             held: false,
             borrowed: Vec::new(),
+            plain,
             running_since: None,
             compute_seconds: 0.0,
         };
@@ -160,7 +170,10 @@ impl Pass {
             if self.held { self.end_of_held_piece(&state, limit) } else { self.pin_ready_steps(&mut state, limit) };
         let has_pins = state.passes.get(self.id).pinned().next().is_some();
         let crowded = state.costs.compute_threads >= state.costs.cores
-            && (state.evictions.is_running() || state.table.totals().unfilled > 0 || state.look_ahead());
+            && (state.evictions.is_running()
+                || state.table.totals().unfilled > 0
+                || state.look_ahead()
+                || state.streams());
         let stop = has_pins && !begins_in_eviction;
         drop(state);
         self.start_piece();
@@ -328,6 +341,7 @@ impl Drop for Pass {
         let State { passes, table, .. } = &mut *state;
         let progress = passes.end(self.id, table);
         state.discard(progress);
+        state.end_plain_use(&self.plain);
         state.contexts.note_activity();
         if self.kind == PassKind::ShortBatch && self.compute_seconds > 0.0 {
             state.costs.note_short_batch(self.compute_seconds);

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use super::State;
-use super::parts::unit::Unit;
+use super::parts::unit::{Residence, Unit};
 use super::save::Move;
 use crate::layout::{Format, Kind, Layer, Part, Pool, UnitId};
 use crate::planner::{self, Costs, Item, Tier};
@@ -32,6 +32,8 @@ struct Member<'a> {
     part: &'a Part,
     unit: &'a Unit,
     tier: Tier,
+    /// Its size once it is compact. That costs a return nothing, so the planner is shown it as done.
+    compacted: Option<u64>,
 }
 
 impl Member<'_> {
@@ -44,10 +46,13 @@ impl Member<'_> {
 
 impl State {
     /// Describes the dense weights and KV for which `include` holds. Each layer is a stage.
-    fn inventory(&self, compress: bool, include: impl Fn(UnitId) -> bool) -> Inventory {
+    fn inventory<'a>(&'a self, compress: bool, include: impl Fn(UnitId) -> bool) -> Inventory {
         let units = self.table.iter().filter(|&(id, part, _)| part.is_used_by_every_token() && include(id));
-        let mut units: Vec<_> =
-            units.filter_map(|(id, part, unit)| Some(Member { id, part, unit, tier: unit.tier()? })).collect();
+        let member = |(id, part, unit): (UnitId, _, &'a Unit)| {
+            let tier = if unit.residence == Residence::Resident { Tier::Resident } else { unit.tier()? };
+            Some(Member { id, part, unit, tier, compacted: self.bytes_if_compacted(id).filter(|_| compress) })
+        };
+        let mut units: Vec<_> = units.filter_map(member).collect();
         // Within a layer, the first weights are needed before the KV.
         units.sort_unstable_by_key(|member| (member.part.layer, member.id));
         let (mut items, mut members, mut stages) = (Vec::new(), Vec::new(), Vec::<(Layer, u64)>::new());
@@ -66,18 +71,24 @@ impl State {
 
     fn item(&self, stage: usize, group: &[Member<'_>], compress: bool) -> Item {
         let (first, mut item, mut compressed) = (&group[0], Item::new(stage, 0), 0);
-        for &Member { id, part, unit, .. } in group {
-            let size_in = |tier| self.costs.encoded_size(self.format_in(tier, id), part.bytes(), unit.used_cells);
-            item.bytes += part.bytes();
+        for &Member { id, part, unit, compacted, .. } in group {
+            let (bytes, is_compact) = (compacted.unwrap_or(part.bytes()), unit.is_compact || compacted.is_some());
+            let size_in = |tier| match is_compact {
+                true => bytes,
+                false => self.costs.encoded_size(self.format_in(tier, id), bytes, unit.used_cells),
+            };
+            item.bytes += bytes;
             item.flash_bytes +=
                 unit.slot.as_ref().map_or(size_in(Tier::Flash), |slot| slot.address.padded_len() as u64);
-            item.flash_decodes |= !matches!(self.format_in(Tier::Flash, id), Format::Raw | Format::Lz4);
+            item.flash_decodes |= !is_compact && !matches!(self.format_in(Tier::Flash, id), Format::Raw | Format::Lz4);
             compressed += if unit.blob.is_some() { unit.blob_bytes() } else { size_in(Tier::Compressed) };
         }
         if first.tier == Tier::Resident {
             item.bytes += self.table.region(first.id.region).memory.slack(first.part.extent.offset);
         }
-        let may_compress = first.tier == Tier::Compressed || (compress && first.part.kv().is_some());
+        let is_plain = |member: &Member<'_>| !member.unit.is_compact && member.compacted.is_none();
+        let may_compress =
+            first.tier == Tier::Compressed || (compress && first.part.kv().is_some() && group.iter().all(is_plain));
         Item { now: first.tier, compressed_bytes: may_compress.then_some(compressed), ..item }
     }
 
@@ -120,12 +131,22 @@ impl State {
         };
         let Inventory { items, members, costs } = self.inventory(routes.compress, can_move);
         let movable: u64 = items.iter().map(|item| item.bytes_in(item.now)).sum();
-        let plan = planner::plan(&items, &costs, movable.saturating_sub(excess));
-        let moved = (items.iter().zip(plan.tiers).zip(members)).filter(|((item, tier), _)| *tier != item.now);
-        let moved = moved.flat_map(|((_, tier), members)| members.into_iter().map(move |id| (id, tier)));
-        moved
-            .filter_map(|(id, tier)| Some((id, if tier == Tier::Flash { move_of(id)? } else { Move::To(tier) })))
-            .collect()
+        let saving = |id| Some(self.table.part(id).bytes() - self.bytes_if_compacted(id).filter(|_| routes.compress)?);
+        let mut to_save: u64 = members.iter().flatten().filter_map(|&id| saving(id)).sum::<u64>().min(excess);
+        let plan = planner::plan(&items, &costs, movable.saturating_sub(excess - to_save));
+        let mut moves = Vec::new();
+        for ((item, tier), members) in items.iter().zip(plan.tiers).zip(members) {
+            let action = |id| match tier {
+                _ if tier == item.now => saving(id).filter(|_| to_save > 0).map(|saved| {
+                    to_save = to_save.saturating_sub(saved);
+                    (id, Move::To(Tier::Compressed))
+                }),
+                Tier::Flash => Some((id, move_of(id)?)),
+                _ => Some((id, Move::To(tier))),
+            };
+            moves.extend(members.into_iter().filter_map(action));
+        }
+        moves
     }
 
     /// Leaves out the offloads that the host has no room for now. Those that are left may make some.

@@ -77,8 +77,14 @@ impl State {
 
 impl Mover<'_, '_> {
     /// Evicts about the excess, of victims that need no copy and pass `test`. Returns whether anything was freed.
+    /// Too few stay until there are enough, so that their memory can all be handed on.
     pub(super) fn evict_clean(&mut self, excess: Excess, test: impl Fn(UnitId) -> bool) -> bool {
-        self.evict_without_copies(excess, self.can_offload(excess), test)
+        let offload = self.can_offload(excess);
+        let is_on_host = |id: UnitId| self.table.region(id.region).capabilities.place == Place::Host;
+        let victims = self.victims(excess, offload, false, &test);
+        let bytes: u64 = victims.iter().map(|&(id, _)| self.table.part(id).bytes()).sum();
+        let too_few = bytes + self.spare()[excess.pool] < excess.bytes && victims.iter().all(|&(id, _)| is_on_host(id));
+        !too_few && self.evict_without_copies(excess, offload, test)
     }
 
     fn evict_without_copies(&mut self, excess: Excess, offload: bool, test: impl Fn(UnitId) -> bool) -> bool {

@@ -8,7 +8,6 @@ use super::mover::Mover;
 use super::parts::unit::Residence;
 use super::sync::{self, Mutex};
 use super::{Engine, State};
-use crate::config::KvCodec;
 use crate::error::{PagerError, Result, catch_panic};
 use crate::layout::{BLOCK_TOKENS, Format, UnitId, Units};
 use crate::planner::Tier;
@@ -42,8 +41,7 @@ impl State {
     fn lossy_format(&self, id: UnitId) -> Option<Format> {
         let (codec, block, unit) = (self.config()?.kv_codec, self.table.part(id).kv()?, &self.table[id]);
         // Attention leans on the first tokens and the latest, and four bits are too few for them.
-        let spared = codec == KvCodec::Q4 && (block.first_of_stream || !self.table.is_aged(id));
-        codec.lossy_format().filter(|_| block.is_f16 && unit.is_full() && !unit.degraded && !spared)
+        codec.lossy_format().filter(|_| block.is_f16 && unit.is_settled() && !unit.degraded)
     }
 
     /// The format that a unit is likely to have in `tier`.
@@ -51,12 +49,14 @@ impl State {
         match self.recipe(tier, id) {
             Recipe::Reuse(origin) => origin.format(),
             Recipe::Encode { lossy, exact } => lossy.unwrap_or(exact),
+            Recipe::Compact(format) => format,
         }
     }
 
     fn recipe(&self, tier: Tier, id: UnitId) -> Recipe {
         let (part, unit) = (self.table.part(id), &self.table[id]);
         match unit.origin() {
+            None if unit.is_compact => return Recipe::Compact(self.format_in_place(id)),
             Some(origin @ Origin::Blob(_)) => return Recipe::Reuse(origin),
             Some(origin) if tier == Tier::Flash || origin.format().is_lossy() => return Recipe::Reuse(origin),
             _ => {}
@@ -184,7 +184,8 @@ impl Guard<'_> {
 
         let region = self.table.region(units.region).clone();
         let tier = action.copies_to();
-        let recipe = |id| match action {
+        let recipe = |id: UnitId| match action {
+            Move::Offload if self.table[id].is_compact => Recipe::Compact(self.format_in_place(id)),
             Move::Offload => Recipe::Encode { lossy: None, exact: Format::Raw },
             _ => self.recipe(tier, id),
         };
@@ -210,12 +211,13 @@ impl Guard<'_> {
         // A blob is added to the books, and its unit's memory taken off them, in one turn.
         let mut mover = self.mover();
         mover.table.update_usage(&units, |usage| usage.saving = false);
+        mover.staging.unreserve(staging);
         let outcome = copies.map(|copies| {
             let unwanted: Vec<_> = units.ids().zip(copies).filter_map(|(id, copy)| mover.note_copy(id, copy)).collect();
             mover.finish_moves(&units.ids().map(|id| (id, action)).collect::<Vec<_>>());
+            units.ids().filter(|_| action == Move::To(Tier::Compressed)).for_each(|id| mover.settle(id));
             unwanted
         });
-        mover.staging.unreserve(staging);
         mover.activity.saves -= 1;
         drop(mover);
         outcome.map(|unwanted| self.discard(unwanted))

@@ -32,7 +32,7 @@ const LAYERS: usize = 4;
 const LEAST: u64 = 3 * BLOCK as u64;
 
 const SHAPE: BlockShape = BlockShape { role: Role::Key, channels: 8, transposed: false };
-const KV: Kind = Kind::Kv(KvBlock { shape: SHAPE, is_f16: true, position: 0, first_of_stream: true });
+const KV: Kind = Kind::Kv(KvBlock { shape: SHAPE, is_f16: true, position: 0 });
 
 thread_local! {
     /// Has the system refuse the engine's threads. Shuttle runs all of a test's on one of its own.

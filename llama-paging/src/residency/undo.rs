@@ -10,8 +10,8 @@ use super::parts::budget::Budget;
 use super::parts::unit::{Residence, Unit};
 use super::{Engine, State};
 use crate::error::Result;
-use crate::layout::{Blob, FRAME, Footprint, Format, Pool, UnitId, Units};
-use crate::os::{Buffer, page_size};
+use crate::layout::{Blob, FRAME, Footprint, Pool, UnitId, Units};
+use crate::os::page_size;
 use crate::store::Slot;
 
 /// How much is copied in one turn at moving memory, for which an eviction may have to wait.
@@ -102,12 +102,7 @@ impl UndoLog {
             let (slot, degraded, used_cells) = (unit.slot.clone(), unit.degraded, unit.used_cells);
             let mut blob = unit.blob.clone().filter(|_| slot.is_none());
             if unit.is_dirty() && blob.is_none() {
-                let (region, extent) = (mover.table.region(id.region).clone(), mover.table.part(id).extent);
-                blob = Some(mover.unlocked(|| -> Result<_> {
-                    let mut bytes = Buffer::new(extent.bytes())?;
-                    region.memory.read(extent, &mut bytes)?;
-                    Ok(Arc::new(Blob { format: Format::Raw, bytes }))
-                })?);
+                blob = Some(mover.copy_in_ram(id)?);
             }
             let bytes = blob.as_ref().map_or(0, |blob| blob.bytes.footprint());
             self.bytes += bytes;
@@ -142,6 +137,7 @@ impl UndoLog {
         }
         mover.activity.undo_bytes -= std::mem::take(&mut self.bytes);
         mover.note_evicted(&ids);
+        mover.choose_places(&ids);
     }
 
     pub fn clear(&mut self, engine: &Arc<Engine>) {

@@ -7,7 +7,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::lock::Guard;
 use super::save::Move;
 use super::{Engine, State};
-use crate::config::KvCodec;
 use crate::error::Result;
 use crate::layout::{FRAME, Place, Pool, UnitId};
 use crate::restore::{self, ModelFile};
@@ -92,11 +91,12 @@ impl State {
     }
 
     fn blocks_to_write(&self) -> VecDeque<(UnitId, Move)> {
-        let Some(config) = self.config().filter(|config| config.write_behind) else { return VecDeque::new() };
-        let unwritten = self.table.iter().filter(|(_, _, unit)| unit.is_full() && unit.is_dirty());
+        if !self.config().is_some_and(|config| config.write_behind) {
+            return VecDeque::new();
+        }
         // A block is written once, so Q4's latest waits until it is old enough to be written small.
-        let settled = unwritten.filter(|&(id, ..)| config.kv_codec != KvCodec::Q4 || self.table.is_aged(id));
-        settled.map(|(id, ..)| (id, Move::Write)).collect()
+        let unwritten = self.table.iter().filter(|(_, _, unit)| unit.is_settled() && unit.is_dirty());
+        unwritten.map(|(id, ..)| (id, Move::Write)).collect()
     }
 
     fn file_to_measure(&self) -> Option<Arc<ModelFile>> {
@@ -107,9 +107,9 @@ impl State {
 }
 
 impl Engine {
-    /// Starts restoring a model that has just been loaded.
-    pub fn model_loaded(self: &Arc<Self>) -> Result<()> {
-        self.make_way(0)?;
+    /// Starts restoring a model that has just been laid out, and leaves room for what its loading has yet to allocate.
+    pub fn model_loaded(self: &Arc<Self>, bytes_to_come: u64) -> Result<()> {
+        self.make_way(bytes_to_come)?;
         self.prefetch(Pool::Total);
         let mut state = self.lock();
         state.contexts.note_activity();

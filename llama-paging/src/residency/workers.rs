@@ -10,11 +10,12 @@ use super::parts::queue::Source;
 use super::parts::unit::Residence;
 use super::{Engine, State};
 use crate::error::{Result, catch_panic};
-use crate::layout::{Place, Pool, UnitId, Units};
+use crate::layout::{Format, Place, Pool, UnitId, Units};
 use crate::memory::Capabilities;
 use crate::os::threads::{self, THREAD_TIME_COUNTS_WAITS, thread_time};
 use crate::restore::{Job, Origin};
 use crate::stats::Activity;
+use crate::store::Slot;
 
 /// Few enough that a pass which begins meanwhile is hardly held up.
 const RETIRED_AT_ONCE: usize = 8;
@@ -107,7 +108,9 @@ impl State {
     pub(super) fn grow_job(&self, first: UnitId, belongs: impl Fn(UnitId) -> bool) -> Option<Units> {
         let region = self.table.region(first.region);
         let mut end = first.index + 1;
-        while region.same_job(first.index, end) && belongs(UnitId { index: end, ..first }) {
+        let compact = self.table[first].is_compact;
+        let belongs = |id: UnitId| self.table[id].is_compact == compact && belongs(id);
+        while region.same_job(first.index, end, compact) && belongs(UnitId { index: end, ..first }) {
             end += 1;
         }
         while !self.has_staging_room(region.staging(first.index..end)) {
@@ -125,7 +128,12 @@ impl State {
         }
         self.queue.start_job(source);
         let origins = self.table[units].iter().map(|unit| unit.origin().expect("an absent unit has a copy"));
-        Job { first: units.range.start, origins: origins.collect(), region }
+        Job {
+            first: units.range.start,
+            origins: origins.collect(),
+            is_compact: self.table[units][0].is_compact,
+            region,
+        }
     }
 
     fn finish_fetching(&mut self, source: Source, bytes: u64) {
@@ -144,8 +152,14 @@ impl State {
         table.update(units, |unit| {
             (unit.residence, unit.checksum) = (Residence::Resident, checksums.get(index).copied().or(unit.checksum));
             unit.degraded |= lossy[index];
-            // A lossy copy cannot be made again, so it stays until flash has it. A unit that streams needs its again.
-            let stays = (lossy[index] && unit.slot.is_none()) || (streams_from_ram && !unit.usage.kept);
+            // A lossy copy cannot be made again, so it stays until flash has it, unless the unit now holds it as it is.
+            // A unit that streams needs its copy again.
+            let holds_it = |slot: &Arc<Slot>| unit.blob.as_ref().is_none_or(|blob| blob.format == slot.address.format);
+            if unit.is_compact && !unit.slot.as_ref().is_none_or(holds_it) {
+                unit.slot = None;
+            }
+            let stays =
+                (lossy[index] && unit.slot.is_none() && !unit.is_compact) || (streams_from_ram && !unit.usage.kept);
             let retired = unit.blob.take_if(|_| !stays);
             retired.filter(|_| blobs_may_linger).into_iter().for_each(|blob| staging.keep_retired(blob));
             index += 1;
@@ -186,8 +200,9 @@ impl Guard<'_> {
     fn run_job(&mut self, units: &Units, source: Source) {
         let (engine, job, mut workspace) =
             (self.engine(), self.start_job(units, source), self.staging.take_workspace());
-        let (layer, bytes) = (job.region.parts[job.first].layer, job.region.bytes(units.range.clone()));
+        let (layer, bytes) = (job.region.parts[job.first].layer, self.table.bytes(units));
         let (staging, format) = (job.region.staging(units.range.clone()), job.origins.first().map(Origin::format));
+        let format = format.map(|format| if job.is_compact { Format::Raw } else { format });
         let lossy: Vec<_> = job.origins.iter().map(|origin| origin.format().is_lossy()).collect();
         let keeps_workspace = self.has_plenty_of_room() && self.workers.count > 0;
 

@@ -3,7 +3,7 @@
 use super::{Job, Origin, ReusedBuffer, Workspace, address_of, is_aligned};
 use crate::codec::{self, Format};
 use crate::error::{PagerError, Result};
-use crate::layout::Part;
+use crate::layout::{Extent, Part};
 use crate::memory::Memory;
 use crate::store::Slot;
 
@@ -17,11 +17,15 @@ struct Held<'a> {
 pub(super) fn restore(job: &Job, workspace: &mut Workspace, on_read: &mut dyn FnMut(u64)) -> Result<()> {
     let memory = &*job.region.memory;
     let (mut held, mut slots, mut places) = (Vec::new(), Vec::new(), Vec::new());
-    for (part, origin) in job.parts().iter().zip(&job.origins) {
+    for (index, (part, origin)) in job.parts().iter().zip(&job.origins).enumerate() {
+        let len = job.region.contents(job.first + index, job.is_compact).bytes();
         match origin {
             Origin::Blob(blob) => held.push(Held { part, origin, bytes: &blob.bytes }),
             Origin::Slot(slot) => {
-                let fits = slot.address.format == Format::Raw && slot.address.len as usize == part.extent.bytes();
+                let fits = (job.is_compact || slot.address.format == Format::Raw) && slot.address.len as usize == len;
+                if job.is_compact && !fits {
+                    return Err(slot.damaged("has the wrong length"));
+                }
                 places.push((part, origin, address_of(memory, part.extent).filter(|&bytes| fits && is_aligned(bytes))));
                 slots.push(slot.clone());
             }
@@ -50,6 +54,12 @@ pub(super) fn restore(job: &Job, workspace: &mut Workspace, on_read: &mut dyn Fn
         }
     }
 
+    if job.is_compact {
+        let write = |block: &Held<'_>| {
+            memory.write(Extent::contiguous(block.part.extent.offset, block.bytes.len()), block.bytes)
+        };
+        return held.iter().try_for_each(write);
+    }
     for same in held.chunk_by(|a, b| a.origin.format() == b.origin.format()) {
         let blocks: Vec<_> = same.iter().map(|block| (block.part.extent, block.bytes)).collect();
         let format = same[0].origin.format();

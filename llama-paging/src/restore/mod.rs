@@ -30,6 +30,8 @@ pub(crate) struct Job {
     pub region: Arc<PagedRegion>,
     pub first: usize,
     pub origins: Vec<Origin>,
+    /// They go to their compact places, as they are.
+    pub is_compact: bool,
 }
 
 impl Job {
@@ -43,7 +45,7 @@ impl Job {
     }
 
     fn parts(&self) -> &[Part] {
-        &self.region.parts[self.first..][..self.origins.len()]
+        &self.region.parts_in(self.is_compact)[self.first..][..self.origins.len()]
     }
 }
 

@@ -47,8 +47,8 @@ impl PagedRegion {
     }
 
     /// Whether one job can take on the units from `first` to `next`, given that it can those before `next`.
-    pub fn same_job(&self, first: usize, next: usize) -> bool {
-        let (start, Some(part)) = (&self.parts[first], self.parts.get(next)) else { return false };
+    pub fn same_job(&self, first: usize, next: usize, compact: bool) -> bool {
+        let (start, Some(part)) = (self.part(first, compact), self.parts_in(compact).get(next)) else { return false };
         let follows = match (start.kv(), part.kv()) {
             (Some(start), Some(block)) => block.position == start.position + (next - first),
             _ => self.parts[next - 1].extent.offset + self.parts[next - 1].extent.len == part.extent.offset,

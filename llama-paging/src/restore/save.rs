@@ -16,6 +16,8 @@ pub(crate) enum Recipe {
     Reuse(Origin),
     /// From its memory: in the first of these formats that applies and saves space, or else raw.
     Encode { lossy: Option<Format>, exact: Format },
+    /// From its compact place, where it has this format already.
+    Compact(Format),
 }
 
 /// Copies consecutive units, which nothing writes meanwhile.
@@ -30,8 +32,8 @@ pub(crate) struct SaveJob {
 }
 
 enum Image<'a> {
-    /// The unit's own memory, aligned.
-    InPlace(&'a [u8]),
+    /// The unit's own memory.
+    InPlace(Block<'a>),
     Made(Arc<Blob>),
 }
 
@@ -40,7 +42,8 @@ impl SaveJob {
         let parts = &self.region.parts[self.first..];
         // Encoders allocate about a block's worth, and abort if they cannot.
         address_space::check(parts[0].bytes())?;
-        let copies = parts.iter().zip(&self.recipes).map(|(part, recipe)| match recipe {
+        let copies = (self.first..).zip(parts).zip(&self.recipes).map(|((index, part), recipe)| match recipe {
+            &Recipe::Compact(format) => self.compact(index, format),
             Recipe::Reuse(Origin::Blob(blob)) => Ok(Image::Made(blob.clone())),
             Recipe::Reuse(Origin::Slot(slot)) => Ok(made(slot.address.format, slot.read()?)),
             Recipe::Reuse(Origin::ModelFile(_)) => Err(PagerError::Internal("weights need no copy".into())),
@@ -50,18 +53,32 @@ impl SaveJob {
 
         let Some(store) = &self.store else {
             let keep = |copy| match copy {
-                Image::InPlace(bytes) => Ok(Arc::new(Blob { format: Format::Raw, bytes: Buffer::copy_of(bytes)? })),
+                Image::InPlace(Block { padded, len, format }) => {
+                    Ok(Arc::new(Blob { format, bytes: Buffer::copy_of(&padded[..len])? }))
+                }
                 Image::Made(blob) => Ok(blob),
             };
             return copies.into_iter().map(|copy| keep(copy).map(Origin::Blob)).collect();
         };
         let blocks = copies.iter().map(|copy| match copy {
-            Image::InPlace(bytes) => Block { padded: bytes, len: bytes.len(), format: Format::Raw },
+            Image::InPlace(block) => Block { ..*block },
             Image::Made(blob) => Block { padded: blob.bytes.padded(), len: blob.bytes.len(), format: blob.format },
         });
         store.reclaim();
         let slots = store.write(&blocks.collect::<Vec<_>>(), self.after.as_deref())?;
         Ok(slots.into_iter().map(Origin::Slot).collect())
+    }
+
+    fn compact(&self, unit: usize, format: Format) -> Result<Image<'_>> {
+        let (memory, contents) = (&*self.region.memory, self.region.contents(unit, true));
+        if let Some(padded) = address_of(memory, self.region.part(unit, true).extent).filter(|&bytes| is_aligned(bytes))
+        {
+            // SAFETY: the extent is resident, and is not released until this job ends.
+            return Ok(Image::InPlace(Block { padded: unsafe { &*padded }, len: contents.len, format }));
+        }
+        let mut bytes = Buffer::new(contents.len)?;
+        memory.read(contents, &mut bytes)?;
+        Ok(made(format, bytes))
     }
 }
 
@@ -85,7 +102,7 @@ fn encode<'a>(memory: &'a dyn Memory, part: &Part, lossy: Option<Format>, exact:
         Some(bytes) => {
             // SAFETY: the extent is resident, and is neither written nor released until this job ends.
             let raw = unsafe { &*bytes };
-            smaller(raw).unwrap_or(Ok(Image::InPlace(raw)))
+            smaller(raw).unwrap_or(Ok(Image::InPlace(Block { padded: raw, len: raw.len(), format: Format::Raw })))
         }
         None => {
             let mut raw = Buffer::new(extent.bytes())?;

@@ -44,8 +44,12 @@ impl Provider for Host {
         name_of(buffer_type) == "CPU_REPACK"
     }
 
+    fn reads_compact_blocks(&self) -> bool {
+        true
+    }
+
     fn allocate(&self, request: &BufferRequest<'_>) -> Result<(ggml_backend_buffer_t, Arc<dyn Memory>)> {
-        let memory = HostMemory::new(request.len(), request.contents, request.trap)?;
+        let memory = HostMemory::new(request.full_len(), request.contents, request.trap)?;
         Ok((wrap(&memory, request)?, Arc::new(memory)))
     }
 

@@ -11,8 +11,11 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use crate::error::Result;
 use crate::layout::{Extent, FRAME, joined, merged};
 use crate::memory::{Capabilities, Contents, Fill, Memory, Release};
-use crate::os::{Mapping, UNCOMMITTED_READS_AS_ZEROS, page_size};
+use crate::os::{LooseFrame, Mapping, UNCOMMITTED_READS_AS_ZEROS, page_size};
 use crate::sync::lock;
+
+/// Each moved frame is an area in the process's memory map, of which Linux allows 65530.
+const MAX_MOVED_FRAMES: usize = 4096;
 
 pub(crate) struct HostMemory {
     mapping: Mapping,
@@ -27,6 +30,7 @@ struct Ledger {
     /// For each page.
     committed_bytes: Vec<u32>,
     frames: Vec<Frame>,
+    moved_frames: usize,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -34,6 +38,8 @@ struct Frame {
     committed_pages: u32,
     /// Set when it is committed all at once. A huge page takes a third of the time to fault in.
     huge: bool,
+    /// Its memory was another frame's.
+    moved: bool,
 }
 
 impl HostMemory {
@@ -47,7 +53,11 @@ impl HostMemory {
             unsafe { mapping.pages.set_trap(0..len, true) }?;
         }
         let page = page_size();
-        let ledger = Ledger { committed_bytes: vec![0; len / page], frames: vec![Frame::default(); len / FRAME] };
+        let ledger = Ledger {
+            committed_bytes: vec![0; len / page],
+            frames: vec![Frame::default(); len / FRAME],
+            moved_frames: 0,
+        };
         Ok(Self { mapping, contents, trap, page, ledger: Mutex::new(ledger), resident: AtomicU64::new(0) })
     }
 
@@ -86,13 +96,58 @@ impl HostMemory {
         })
     }
 
-    /// Returns `freed` pages to the system.
-    fn free(&self, ledger: &mut Ledger, freed: &[Range<usize>]) {
+    fn release_into(&self, extents: &[Extent], why: Release, loose: Option<&mut Vec<LooseFrame>>) {
+        let ranges = byte_ranges(extents);
+        let mut ledger = lock(&self.ledger);
+        let mut freed: Vec<Range<usize>> = Vec::new();
+        for bytes in &ranges {
+            for page in self.pages_of(bytes) {
+                let part = self.on_page(bytes, page);
+                ledger.committed_bytes[page] -= part.len() as u32;
+                if ledger.committed_bytes[page] > 0 {
+                    // SAFETY: these bytes were committed, and nothing is using them.
+                    unsafe { self.base().add(part.start).write_bytes(0, part.len()) };
+                    continue;
+                }
+                ledger.frames[page * self.page / FRAME].committed_pages -= 1;
+                match freed.last_mut() {
+                    Some(run) if run.end == page * self.page => run.end += self.page,
+                    _ => freed.push(scale(page..page + 1, self.page)),
+                }
+            }
+        }
+        self.resident.fetch_sub(freed.iter().map(|run| run.len() as u64).sum(), Relaxed);
+        self.free(&mut ledger, &freed, loose);
+
+        if self.trap && why == Release::Evicted {
+            // A page at the edge of a KV block may also hold an empty block, which can be read.
+            let inner =
+                ranges.iter().map(|bytes| scale(bytes.start.div_ceil(self.page)..bytes.end / self.page, self.page));
+            let traps = if self.contents == Contents::Weights { freed } else { inner.collect() };
+            for run in traps.into_iter().filter(|run| !run.is_empty()) {
+                // SAFETY: the pages hold only evicted bytes. If the system refuses, they just do not trap.
+                let _ = unsafe { self.mapping.pages.set_trap(run, true) };
+            }
+        }
+    }
+
+    /// Returns `freed` pages to the system, but for the huge ones that `loose` takes.
+    fn free(&self, ledger: &mut Ledger, freed: &[Range<usize>], mut loose: Option<&mut Vec<LooseFrame>>) {
         let pages = &self.mapping.pages;
         let (mut renew, mut discard) = (Vec::new(), Vec::new());
         for run in freed {
             for index in run.start / FRAME..run.end.div_ceil(FRAME) {
                 let (frame, whole) = (&mut ledger.frames[index], scale(index..index + 1, FRAME));
+                if frame.committed_pages == 0 && (frame.moved || (frame.huge && loose.is_some())) {
+                    // SAFETY: no byte of the frame is committed.
+                    loose
+                        .iter_mut()
+                        .filter(|_| frame.huge)
+                        .for_each(|loose| loose.extend(unsafe { LooseFrame::take(pages, whole.start) }));
+                    ledger.moved_frames -= usize::from(std::mem::take(frame).moved);
+                    renew.push(whole);
+                    continue;
+                }
                 match (frame.committed_pages, frame.huge) {
                     (0, true) => discard.push(whole),
                     (0, false) if !self.trap => renew.push(whole),
@@ -176,38 +231,24 @@ impl Memory for HostMemory {
     }
 
     fn release(&self, extents: &[Extent], why: Release) {
-        let ranges = byte_ranges(extents);
-        let mut ledger = lock(&self.ledger);
-        let mut freed: Vec<Range<usize>> = Vec::new();
-        for bytes in &ranges {
-            for page in self.pages_of(bytes) {
-                let part = self.on_page(bytes, page);
-                ledger.committed_bytes[page] -= part.len() as u32;
-                if ledger.committed_bytes[page] > 0 {
-                    // SAFETY: these bytes were committed, and nothing is using them.
-                    unsafe { self.base().add(part.start).write_bytes(0, part.len()) };
-                    continue;
-                }
-                ledger.frames[page * self.page / FRAME].committed_pages -= 1;
-                match freed.last_mut() {
-                    Some(run) if run.end == page * self.page => run.end += self.page,
-                    _ => freed.push(scale(page..page + 1, self.page)),
-                }
-            }
-        }
-        self.resident.fetch_sub(freed.iter().map(|run| run.len() as u64).sum(), Relaxed);
-        self.free(&mut ledger, &freed);
+        self.release_into(extents, why, None);
+    }
 
-        if self.trap && why == Release::Evicted {
-            // A page at the edge of a KV block may also hold an empty block, which can be read.
-            let inner =
-                ranges.iter().map(|bytes| scale(bytes.start.div_ceil(self.page)..bytes.end / self.page, self.page));
-            let traps = if self.contents == Contents::Weights { freed } else { inner.collect() };
-            for run in traps.into_iter().filter(|run| !run.is_empty()) {
-                // SAFETY: the pages hold only evicted bytes. If the system refuses, they just do not trap.
-                let _ = unsafe { self.mapping.pages.set_trap(run, true) };
-            }
+    fn release_for_reuse(&self, extents: &[Extent], frames: &mut Vec<LooseFrame>) {
+        self.release_into(extents, Release::Evicted, Some(frames));
+    }
+
+    /// Only a frame that the restore writes all of may hold another's bytes.
+    fn commit_reusing(&self, extents: &[Extent], frames: &mut Vec<LooseFrame>) -> Result<()> {
+        self.commit(extents, Fill::Restore)?;
+        let mut ledger = lock(&self.ledger);
+        for index in byte_ranges(extents).into_iter().flat_map(|bytes| bytes.start.div_ceil(FRAME)..bytes.end / FRAME) {
+            let Some(frame) = frames.pop_if(|_| ledger.moved_frames < MAX_MOVED_FRAMES) else { break };
+            // SAFETY: the frame has only now been committed, and its restore has yet to begin.
+            unsafe { frame.put(&self.mapping.pages, index * FRAME) };
+            ledger.moved_frames += usize::from(!std::mem::replace(&mut ledger.frames[index].moved, true));
         }
+        Ok(())
     }
 
     fn forget(&self, extents: &[Extent]) {
@@ -305,5 +346,26 @@ mod tests {
             memory.release(&rest, Release::Emptied);
             assert_eq!(memory.resident_bytes(), 0);
         }
+    }
+
+    #[cfg(any(target_os = "linux", target_os = "android"))]
+    #[test]
+    fn evicted_frames_move_under_a_restore_that_covers_them_and_leave_zeros() {
+        let [from, to] = [(); 2].map(|()| HostMemory::new(4 * FRAME, Contents::Kv, false).unwrap());
+        let (all, ragged, mut frames) =
+            (Extent::contiguous(0, 4 * FRAME), Extent::contiguous(1, 3 * FRAME), Vec::new());
+        let first_bytes = |memory: &HostMemory| {
+            let mut bytes = [0xff; 4];
+            memory.read(Extent { offset: 0, len: 1, strips: 4, stride: FRAME }, &mut bytes).map(|()| bytes).unwrap()
+        };
+        from.commit(&[all], Fill::Restore).unwrap();
+        from.write(all, &vec![7; all.len]).unwrap();
+        from.release_for_reuse(&[all], &mut frames);
+        // An old kernel or an emulator refuses, and then they are just freed.
+        let moved = if frames.is_empty() { 0 } else { 7 };
+        to.commit_reusing(&[ragged], &mut frames).unwrap();
+        assert_eq!((first_bytes(&from), first_bytes(&to)), ([0; 4], [0, moved, moved, 0]));
+        to.release(&[ragged], Release::Emptied);
+        assert_eq!((first_bytes(&to), lock(&to.ledger).moved_frames, from.resident_bytes()), ([0; 4], 0, 0));
     }
 }

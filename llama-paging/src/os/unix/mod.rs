@@ -6,6 +6,8 @@ mod cgroup;
 #[cfg(any(target_vendor = "apple", all(test, target_os = "linux")))]
 mod dispatch;
 pub(super) mod files;
+#[cfg(any(target_os = "linux", target_os = "android"))]
+pub(super) mod loose;
 pub(super) mod pages;
 pub(super) mod process;
 #[cfg(any(target_os = "linux", target_os = "android"))]

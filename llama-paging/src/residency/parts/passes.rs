@@ -17,11 +17,13 @@ pub struct Need {
     pub backed: bool,
     /// It touches only some of them, and earlier steps compute which.
     pub undecided: bool,
+    /// It reads blocks in whichever place they are.
+    pub takes_compact: bool,
 }
 
 impl Need {
     pub fn read(step: usize, units: Units) -> Self {
-        Self { step, units, write: false, backed: false, undecided: false }
+        Self { step, units, write: false, backed: false, undecided: false, takes_compact: false }
     }
 
     pub fn write(step: usize, units: Units) -> Self {

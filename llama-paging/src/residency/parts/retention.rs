@@ -38,9 +38,9 @@ impl KeptSet {
         let mut total = 0;
         for index in (0..self.units.len()).rev() {
             let region = table.entry(self.units[index].region).map(|entry| &entry.region);
-            if let Some(region) = region.filter(|region| total < bytes && pool.holds(region.capabilities.place)) {
+            if total < bytes && region.is_some_and(|region| pool.holds(region.capabilities.place)) {
                 let units = self.units.remove(index);
-                total += region.bytes(units.range.clone());
+                total += table.bytes(&units);
                 table.update_usage(&units, |usage| usage.kept = false);
             }
         }
@@ -66,7 +66,7 @@ fn choose(needs: &[Need], rooms: &[(Pool, u64)], table: &UnitTable) -> Vec<Units
         if !part.is_sparse() && !need.undecided {
             let step = if region.capabilities.frees_whole_spans { 0 } else { need.step };
             let piece = pieces.entry((part.layer, step)).or_default();
-            piece.0 += region.bytes(need.units.range.clone());
+            piece.0 += table.bytes(&need.units);
             piece.1.push(need);
         }
     }

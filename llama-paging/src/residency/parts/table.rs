@@ -7,9 +7,10 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::unit::{Residence, Unit, Usage};
-use crate::layout::{Blob, Kind, Layer, Part, RegionId, UnitId, Units};
+use crate::layout::{Blob, Kind, Layer, Part, Region, RegionId, UnitId, Units};
 use crate::restore::{ModelFile, PagedRegion};
 
 #[derive(Default)]
@@ -32,7 +33,7 @@ type Rank = (bool, bool, u64, Reverse<Layer>);
 pub struct Events {
     /// A unit has become a victim, or has ceased to be pinned with its whole region or as one of all experts.
     pub new_victims: u64,
-    /// A block has come to be both full and dirty.
+    /// A block has come to be both settled and dirty.
     pub full_dirty_blocks: u64,
 }
 
@@ -43,6 +44,10 @@ pub struct Entry {
     /// The part of that which is kept only for reuse.
     pub spare_bytes: u64,
     pub totals: Totals,
+    /// Whether attention reads its blocks in their compact places, as far as is known.
+    pub reads_compact: bool,
+    /// A block has come to be settled, resident and plain.
+    has_new_full_blocks: bool,
     units: Vec<Unit>,
     /// Pins on all of its experts at once, for steps that have yet to pick some.
     expert_pins: u32,
@@ -130,7 +135,17 @@ impl Entry {
         let units: Vec<_> = region.parts.iter().map(new_unit).collect();
         let totals = region.parts.iter().zip(&units).map(|(part, unit)| Totals::of(part, unit));
         let totals = totals.fold(Totals::default(), Totals::plus);
-        Self { resident_bytes: region.fixed_bytes, spare_bytes: 0, totals, units, expert_pins: 0, pins: 0, region }
+        Self {
+            resident_bytes: region.fixed_bytes,
+            spare_bytes: 0,
+            totals,
+            reads_compact: true,
+            has_new_full_blocks: false,
+            units,
+            expert_pins: 0,
+            pins: 0,
+            region,
+        }
     }
 
     fn is_idle(&self, index: usize) -> bool {
@@ -162,8 +177,15 @@ impl UnitTable {
         &self.regions[&region].region
     }
 
+    /// In the place that it has now.
     pub fn part(&self, id: UnitId) -> &Part {
-        &self.region(id.region).parts[id.index]
+        let Entry { region, units, .. } = &self.regions[&id.region];
+        region.part(id.index, units[id.index].is_compact)
+    }
+
+    pub fn bytes(&self, units: &Units) -> u64 {
+        let region = self.region(units.region);
+        units.range.clone().zip(&self[units]).map(|(index, unit)| region.part(index, unit.is_compact).bytes()).sum()
     }
 
     /// `None` if its region has been removed.
@@ -173,8 +195,8 @@ impl UnitTable {
 
     pub fn iter(&self) -> impl Iterator<Item = (UnitId, &Part, &Unit)> {
         self.regions.iter().flat_map(|(&region, entry)| {
-            let pairs = entry.region.parts.iter().zip(&entry.units).enumerate();
-            pairs.map(move |(index, (part, unit))| (UnitId { region, index }, part, unit))
+            let units = entry.units.iter().enumerate();
+            units.map(move |(index, unit)| (UnitId { region, index }, entry.region.part(index, unit.is_compact), unit))
         })
     }
 
@@ -188,11 +210,13 @@ impl UnitTable {
         self.entry(id.region).is_some_and(|entry| entry.is_idle(id.index))
     }
 
-    /// Whether a whole block of newer tokens follows this one.
-    pub fn is_aged(&self, id: UnitId) -> bool {
-        let Entry { region, units, .. } = &self.regions[&id.region];
-        let position = |index: usize| Some(region.parts.get(index)?.kv()?.position);
-        position(id.index).is_some_and(|own| position(id.index + 1) == Some(own + 1)) && units[id.index + 1].is_full()
+    pub fn set_reads_compact(&mut self, region: RegionId, reads_compact: bool) {
+        self.regions.get_mut(&region).expect("a region in use").reads_compact = reads_compact;
+    }
+
+    /// Whether any of a region's blocks may have become fit for compacting since this was last asked.
+    pub fn take_new_full_blocks(&mut self, region: RegionId) -> bool {
+        std::mem::take(&mut self.regions.get_mut(&region).expect("a region in use").has_new_full_blocks)
     }
 
     pub fn model_files(&self) -> Vec<Arc<ModelFile>> {
@@ -222,32 +246,41 @@ impl UnitTable {
 
     pub fn update(&mut self, units: &Units, mut change: impl FnMut(&mut Unit)) {
         let mut totals = self.regions[&units.region].totals;
-        let (mut discarded, mut full_dirty_blocks) = (Vec::new(), 0);
-        self.change(units, |part, unit| {
-            let (before, blob, was_due) =
-                (Totals::of(part, unit), unit.blob.clone(), unit.is_full() && unit.is_dirty());
+        let (mut discarded, mut full_dirty_blocks, mut any_full) = (Vec::new(), 0, false);
+        let is_due = |unit: &Unit| unit.is_settled() && unit.is_dirty();
+        let is_plain = |unit: &Unit| unit.is_settled() && unit.residence == Residence::Resident && !unit.is_compact;
+        self.change(units, |region, index, unit| {
+            let totals_of = |unit: &Unit| Totals::of(region.part(index, unit.is_compact), unit);
+            let (before, blob, was_due, was_plain) = (totals_of(unit), unit.blob.clone(), is_due(unit), is_plain(unit));
             change(unit);
-            totals = totals.plus(Totals::of(part, unit)).minus(before);
+            totals = totals.plus(totals_of(unit)).minus(before);
             discarded.extend(blob.filter(|old| unit.blob.as_ref().is_none_or(|new| !Arc::ptr_eq(old, new))));
-            full_dirty_blocks += u64::from(!was_due && unit.is_full() && unit.is_dirty());
+            full_dirty_blocks += u64::from(!was_due && is_due(unit));
+            any_full |= !was_plain && is_plain(unit);
+            region.compact.iter().for_each(|places| places.in_use[index].store(unit.is_compact, Relaxed));
         });
-        self.regions.get_mut(&units.region).expect("a region in use").totals = totals;
+        let entry = self.regions.get_mut(&units.region).expect("a region in use");
+        entry.totals = totals;
+        entry.has_new_full_blocks |= any_full;
         self.discarded.extend(discarded);
         self.events.full_dirty_blocks += full_dirty_blocks;
     }
 
     /// The quick form of [`UnitTable::update`], for what changes with every token.
     pub fn update_usage(&mut self, units: &Units, change: impl Fn(&mut Usage)) {
-        self.change(units, |_, unit| change(&mut unit.usage));
+        self.change(units, |_, _, unit| change(&mut unit.usage));
     }
 
-    fn change(&mut self, units: &Units, mut change: impl FnMut(&Part, &mut Unit)) {
+    fn change(&mut self, units: &Units, mut change: impl FnMut(&Region, usize, &mut Unit)) {
         let entry = self.regions.get_mut(&units.region).expect("a region in use");
-        let pairs = entry.region.parts[units.range.clone()].iter().zip(&mut entry.units[units.range.clone()]);
-        let Some(victims) = &mut self.victims else { return pairs.for_each(|(part, unit)| change(part, unit)) };
-        for (id, (part, unit)) in units.ids().zip(pairs) {
+        let (region, pairs) = (&*entry.region, units.ids().zip(&mut entry.units[units.range.clone()]));
+        let Some(victims) = &mut self.victims else {
+            return pairs.for_each(|(id, unit)| change(region, id.index, unit));
+        };
+        for (id, unit) in pairs {
+            let part = &region.parts[id.index];
             let before = rank(part, unit);
-            change(part, unit);
+            change(region, id.index, unit);
             let after = rank(part, unit);
             if before != after {
                 before.inspect(|&before| _ = victims.remove(&(before, id)));

@@ -37,6 +37,8 @@ pub struct Usage {
     pub pins: u32,
     /// Running passes that will want it soon. It is evicted only for a step that cannot run otherwise.
     pub claims: u32,
+    /// Running passes that need it in its plain place.
+    pub plain_users: u32,
     /// A thread is reading it to make a copy, so it may be neither written nor released.
     pub saving: bool,
     /// Part of the set that stays resident under the budget.
@@ -59,6 +61,10 @@ pub struct Unit {
     pub is_blank: bool,
     /// Cells in use, as of the last call's end.
     pub used_cells: u16,
+    /// It holds some of a sequence's first or latest tokens. Known only where the codec spares those.
+    pub is_edge: bool,
+    /// It is in its compact place, or will be restored there.
+    pub is_compact: bool,
     /// Why its last restore failed.
     pub failure: Option<Box<PagerError>>,
 }
@@ -87,6 +93,11 @@ impl Unit {
         usize::from(self.used_cells) == BLOCK_TOKENS
     }
 
+    /// Whether all its cells are in use, and none needs sparing from a lossy codec.
+    pub fn is_settled(&self) -> bool {
+        self.is_full() && !self.is_edge
+    }
+
     pub fn is_committed(&self) -> bool {
         !matches!(self.residence, Residence::Empty | Residence::Absent)
     }
@@ -99,7 +110,7 @@ impl Unit {
     pub fn tier(&self) -> Option<Tier> {
         match self.residence {
             Residence::Empty => None,
-            Residence::Resident => Some(Tier::Resident),
+            Residence::Resident => Some(if self.is_compact { Tier::Compressed } else { Tier::Resident }),
             _ => Some(if self.blob.is_some() { Tier::Compressed } else { Tier::Flash }),
         }
     }
