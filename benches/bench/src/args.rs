@@ -99,7 +99,8 @@ pub(crate) struct Pressure {
     /// Start every round with the chat already generating
     #[arg(long)]
     pub generating: bool,
-    /// The cgroup's limit for the part no-budget, in MiB [default: three quarters of the model]
+    /// The cgroup's limit for streaming and no-budget, in MiB [default: half the model plus stock's own memory; three
+    /// quarters of the model]
     #[arg(long, value_name = "MIB", value_parser = value_parser!(u32).range(1..))]
     pub limit: Option<u32>,
 }
@@ -118,7 +119,7 @@ pub(crate) enum Part {
     Survival,
     /// Peak memory against the budget
     Peak,
-    /// Tokens a second with memory for half the model
+    /// Tokens a second with memory for part of the model, against stock with mmap and no repacking
     Streaming,
     /// Whether a pager with no budget lives in a cgroup that is smaller than the model
     NoBudget,
@@ -182,6 +183,15 @@ pub(crate) struct Returns {
     /// mmap settings to try for stock's cold reload
     #[arg(long, value_enum, value_delimiter = ',', default_value = "on,off")]
     pub mmap: Vec<Switch>,
+    /// Repacking settings to try for stock's reloads [default: on,off, or on with a GPU]
+    #[arg(long, value_enum, value_delimiter = ',')]
+    pub repack: Vec<Switch>,
+    /// The states of the free pages to sample in [default: warm,idle, or as-is with a GPU]
+    #[arg(long, value_enum, value_delimiter = ',')]
+    pub pages: Vec<Pages>,
+    /// How long a sample with idle pages waits, in milliseconds
+    #[arg(long, value_name = "MS", default_value_t = 2000, value_parser = value_parser!(u64).range(..=60_000))]
+    pub idle_ms: u64,
     /// Tokens in the question
     #[arg(long, value_name = "TOKENS", default_value_t = 8, value_parser = value_parser!(u32).range(1..=512))]
     pub question: u32,
@@ -197,9 +207,13 @@ pub(crate) enum Method {
     Resident,
     /// Stock, loading the model and a state file from cold files
     Reload,
+    /// The same with llama.cpp's direct I/O; on the CPU
+    Direct,
+    /// Stock, keeping the model mapped without repacking, and loading a state file into a new context; on the CPU
+    Mapped,
     /// Stock, paged out by the operating system; needs swap
     OsPaging,
-    /// Partial offload: uncompressed on flash, and read before the question is computed
+    /// Partial offload: this pager with overlap and the compressed tier switched off
     Partial,
     /// The pager without overlap
     Serial,
@@ -211,10 +225,33 @@ pub(crate) enum Method {
     Resume,
     /// The pager after prefetch has finished, against never evicted
     Prefetch,
-    /// Giving all memory back, against stock's save and sync
+    /// Giving all memory back, with and without write-behind, against stock's save and sync
     Evict,
     /// Tokens a second with nothing evicted, against stock
     Speed,
+}
+
+/// A hypervisor may take back pages that stay free, which makes them slow to fault in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Pages {
+    /// Enough memory was touched and freed just before the sample
+    Warm,
+    /// The method gave its memory back --idle-ms before the sample, and no other memory was freed lately
+    Idle,
+    /// As the last sample left them
+    AsIs,
+}
+
+impl Pages {
+    /// Ends the name of a figure that was taken in this state.
+    pub fn suffix(self) -> &'static str {
+        match self {
+            Self::Warm => ", warm pages",
+            Self::Idle => ", after idling",
+            Self::AsIs => "",
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

@@ -14,7 +14,7 @@ use tempfile::{NamedTempFile, TempDir};
 use crate::args::{self, Attention, Common, Device, DeviceArgs, Shape, Weights};
 use crate::report::Progress;
 use crate::tile::tile;
-use crate::worker::{Decoded, Paging, Request, Setup, Worker};
+use crate::worker::{Decoded, Loading, Paging, Request, Setup, Worker};
 
 /// Cells after the conversation, for questions and replies.
 pub(crate) const SPARE_CELLS: u32 = 512;
@@ -102,7 +102,7 @@ impl Workload {
             store,
             device: device.into(),
             attention,
-            mmap: true,
+            loading: Loading::default(),
             threads: self.threads,
             cells,
             sequences: 1,

@@ -5,6 +5,7 @@
 use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::{Command, Output};
+use std::time::Instant;
 use std::{env, fs};
 
 use serde_json::Value;
@@ -42,7 +43,7 @@ fn target<'a>(results: &'a Value, what: &str) -> &'a Value {
 #[test]
 fn every_method_is_measured_and_plotted() {
     let folder = folder();
-    let results = results(folder.path(), "--context 1024 --tile 100 --points 0,50 --kv-codec exact,q8");
+    let results = results(folder.path(), "--context 1024 --tile 100 --points 0,50 --kv-codec exact,q8 --idle-ms 1");
 
     for target in results["targets"].as_array().unwrap() {
         let needs_swap = target["what"].as_str().unwrap().contains("OS paging");
@@ -59,12 +60,49 @@ fn every_method_is_measured_and_plotted() {
     assert!(ours(0, "memory_bytes") + total / 2 < ours(100, "memory_bytes"));
     assert!(ours(0, "read_bytes") > ours(50, "read_bytes"));
 
+    for row in rows.iter().filter(|row| row["kept_percent"] != 100 && row["pages"] == "warm") {
+        let alike = |other: &&Value| {
+            ["method", "attention", "codec", "mmap", "repack", "kept_percent"].iter().all(|key| other[key] == row[key])
+        };
+        assert_eq!(rows.iter().filter(alike).map(|row| &row["pages"]).collect::<Vec<_>>(), ["warm", "idle"]);
+    }
+
+    // With write-behind off, the eviction itself must have written the conversation.
+    let [unwritten, state] = ["unwritten_bytes", "stock_file_bytes"].map(|key| results["evict"][key].as_u64().unwrap());
+    assert!(unwritten > state / 10 * 9, "{}", results["evict"]);
+
     let file = |name| fs::read_to_string(folder.path().join("out").join(name)).unwrap();
     assert!(file("return.md").contains("tiled from the KV of 100"));
+    assert!(file("return.md").contains("Partial offload is no other system"));
     assert!(file("return.svg").contains("partial offload"));
     assert!(file("timeline.svg").contains("layer 0"));
     let left: Vec<_> = fs::read_dir(folder.path().join("work")).unwrap().map(|entry| entry.unwrap().path()).collect();
     assert!(left.iter().all(|path| path.is_file()), "scratch folders are left: {left:?}");
+}
+
+/// These weights are repacked where the processor can, which gives other logits and would keep them in RAM.
+#[test]
+fn stock_s_ways_back_start_from_cold_files_while_they_take_turns() {
+    let flags = "--weights q4_0 --context 512 --tile 64 --methods reload,direct,mapped,defaults --mmap on --pages idle";
+    let results = results(folder().path(), &format!("{flags} --idle-ms 1"));
+    assert_eq!(target(&results, "logits changed")["measured"], 0.0);
+
+    let rows = results["returns"].as_array().unwrap();
+    let total = results["weights_and_kv_bytes"].as_u64().unwrap();
+    let stock: Vec<_> = rows.iter().filter(|row| row["method"] != "defaults").collect();
+    assert_eq!(stock.len(), 10);
+    // The total counts the 512 spare cells, which the state file lacks.
+    let cold = stock.iter().map(|row| row["read_bytes"].as_u64().unwrap());
+    let (least, most) = (cold.clone().min().unwrap(), cold.max().unwrap());
+    assert!(least > total / 2 && least > most / 10 * 9, "{results}");
+}
+
+#[test]
+fn an_idle_sample_waits_and_its_time_leaves_the_wait_out() {
+    let start = Instant::now();
+    let flags = "--context 16 --methods mapped --flash-attn off --pages idle --idle-ms 1500";
+    let seconds = results(folder().path(), flags)["returns"][0]["first_token"]["median"].as_f64().unwrap();
+    assert!(start.elapsed().as_secs_f64() > 1.5 + seconds);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! A process's memory and I/O, from `/proc`.
 
 use std::collections::HashSet;
+use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::{fs, io};
@@ -99,16 +100,34 @@ pub(crate) fn zram_bytes() -> u64 {
 
 /// Has the kernel reclaim this process's heap, anonymous mappings and mappings of `model`.
 pub(crate) fn page_out(model: &Path) -> Result<()> {
+    for range in mappings(|name| name.is_empty() || name == "[heap]" || Path::new(name) == model)? {
+        // SAFETY: paging out changes no contents. A mapping that refuses it shows in the memory kept.
+        unsafe { libc::madvise(range.start as *mut libc::c_void, range.len(), libc::MADV_PAGEOUT) };
+    }
+    Ok(())
+}
+
+/// Takes the pages of `model` out of this process, which keeps its mapping and reads them again as it touches them.
+pub(crate) fn drop_mapped_pages(model: &Path) -> Result<()> {
+    for range in mappings(|name| Path::new(name) == model)? {
+        // SAFETY: llama.cpp maps its model read-only, so every page that is dropped reads the same from the file.
+        if unsafe { libc::madvise(range.start as *mut libc::c_void, range.len(), libc::MADV_DONTNEED) } != 0 {
+            return Err(io::Error::last_os_error()).context("cannot drop the model's pages");
+        }
+    }
+    Ok(())
+}
+
+/// The addresses of this process's mappings whose names are `wanted`.
+fn mappings(wanted: impl Fn(&str) -> bool) -> Result<Vec<Range<usize>>> {
+    let mut ranges = Vec::new();
     for line in fs::read_to_string("/proc/self/maps")?.lines() {
         let mut words = line.splitn(6, ' ');
         let (range, name) = (words.next().unwrap_or_default(), words.nth(4).unwrap_or_default().trim());
-        if !(name.is_empty() || name == "[heap]" || Path::new(name) == model) {
-            continue;
+        if wanted(name) {
+            let (start, end) = range.split_once('-').context("a mapping has no range")?;
+            ranges.push(usize::from_str_radix(start, 16)?..usize::from_str_radix(end, 16)?);
         }
-        let (start, end) = range.split_once('-').context("a mapping has no range")?;
-        let (start, end) = (usize::from_str_radix(start, 16)?, usize::from_str_radix(end, 16)?);
-        // SAFETY: paging out changes no contents. A mapping that refuses it shows in the memory kept.
-        unsafe { libc::madvise(start as *mut libc::c_void, end - start, libc::MADV_PAGEOUT) };
     }
-    Ok(())
+    Ok(ranges)
 }

@@ -3,6 +3,7 @@
 pub(crate) mod cgroup;
 pub(crate) mod clock;
 pub(crate) mod files;
+pub(crate) mod free_pages;
 pub(crate) mod memory;
 pub(crate) mod read_rate;
 

@@ -3,6 +3,7 @@
 mod budget;
 mod no_budget;
 mod present;
+mod streaming;
 mod survival;
 
 use anyhow::{Result, ensure};
@@ -10,8 +11,9 @@ use clap::ValueEnum;
 use llama_paging_models::Spec;
 use serde::Serialize;
 
-use self::budget::{Experts, Peak, Streaming};
+use self::budget::{Experts, Peak};
 use self::no_budget::NoBudget;
+use self::streaming::Streaming;
 use self::survival::Survival;
 use crate::args::{Common, Part, Pressure, Shape};
 use crate::os::cgroup::Cgroup;
@@ -58,13 +60,15 @@ pub(crate) fn run(common: &Common, args: &Pressure) -> Result<()> {
         threads: workload.threads,
         ..Results::default()
     };
+    let limit_bytes = args.limit.map(|mib| u64::from(mib) << 20);
     for part in parts {
         match part {
             Part::Survival => results.survival = Some(survival::measure(&workload, args, &progress)?),
             Part::Peak => results.peak = Some(budget::peak(&workload, &progress)?),
-            Part::Streaming => results.streaming = Some(budget::streaming(&workload, common.repeats, &progress)?),
+            Part::Streaming => {
+                results.streaming = Some(streaming::measure(&workload, limit_bytes, common.repeats, &progress)?)
+            }
             Part::NoBudget => {
-                let limit_bytes = args.limit.map(|mib| u64::from(mib) << 20);
                 results.no_budget = Some(no_budget::measure(&workload, limit_bytes, common.repeats, &progress)?);
             }
             Part::Experts => {

@@ -9,7 +9,7 @@ use super::{Ending, start_in};
 use crate::args::{Attention, Device};
 use crate::os::cgroup::Cgroup;
 use crate::report::Progress;
-use crate::worker::{Decoded, Paging, Request, Setup, Worker};
+use crate::worker::{Decoded, Loading, Paging, Request, Setup, Worker};
 use crate::workload::Workload;
 
 const PROMPT_TOKENS: u32 = 32;
@@ -43,13 +43,13 @@ pub(super) fn measure(
     progress.say(format!("no budget, under a limit of {}", mib(limit_bytes)));
 
     let cells = PROMPT_TOKENS + SAMPLE_TOKENS * u32::from(repeats);
-    let stock = Setup { cells, ..workload.setup(Device::Cpu, Attention::Flash, None) };
-    let expected = {
-        let mut unlimited = Worker::spawn(None)?;
-        unlimited.open(&stock)?;
-        generate(&mut unlimited, repeats)?
-    };
+    let repacked = Setup { cells, ..workload.setup(Device::Cpu, Attention::Flash, None) };
     let outcome = |setup: &Setup| {
+        let expected = {
+            let mut unlimited = Worker::spawn(None)?;
+            unlimited.open(&Setup { paging: None, ..setup.clone() })?;
+            generate(&mut unlimited, repeats)?
+        };
         let cgroup = Cgroup::create()?;
         cgroup.limit(limit_bytes, 0)?;
         match start_in(&cgroup, setup).and_then(|mut worker| generate(&mut worker, repeats)) {
@@ -67,7 +67,8 @@ pub(super) fn measure(
             Err(error) => Err(error),
         }
     };
-    let ours = Setup { paging: Some(Paging::default()), ..stock.clone() };
+    let stock = Setup { loading: Loading::MAPPED, ..repacked.clone() };
+    let ours = Setup { paging: Some(Paging::default()), ..repacked };
     Ok(NoBudget { model_bytes, limit_bytes, stock: outcome(&stock)?, ours: outcome(&ours)? })
 }
 

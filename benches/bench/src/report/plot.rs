@@ -18,7 +18,7 @@ pub(crate) struct Series {
 }
 
 pub(crate) fn plot(subtitle: &str, series: &[Series]) -> String {
-    let mut svg = Svg::new(900.0, 420.0, "Time to first token against memory kept", subtitle);
+    let mut svg = Svg::new(1000.0, 420.0, "Time to first token against memory kept", subtitle);
     let slowest = series.iter().flat_map(|series| &series.points).map(|(_, time)| time.max).fold(0.0, f64::max);
     let ticks = time_ticks(slowest);
     let end = ticks.last().map_or(1.0, |tick| tick.0);

@@ -1,14 +1,16 @@
 //! `llama-paging bench`: how soon the first token comes after memory was given back.
 
-mod measure;
+mod bench;
+mod costs;
 mod plan;
 mod present;
 mod results;
 mod targets;
+mod turns;
 
 use anyhow::Result;
 
-use self::measure::Bench;
+use self::bench::Bench;
 use self::plan::{Job, Plan};
 use crate::args::{Common, Device, Returns};
 use crate::report::{self, Progress};
@@ -25,28 +27,31 @@ pub(crate) fn run(common: &Common, args: &Returns) -> Result<()> {
     let workload = Workload::new(common, if plan.device.kind() == Device::Cpu { 8192 } else { 32768 }, &progress)?;
 
     let mut bench = Bench::new(&plan, &workload, &progress)?;
-    let rivals = plan.jobs.iter().filter_map(Job::rival).count();
-    let together = rivals > 1 && bench.has_room_for(rivals)?;
-    for jobs in plan.jobs.chunk_by(|a, b| together && a.rival().is_some() && b.rival().is_some()) {
-        let job = jobs.iter().map(Job::to_string).collect::<Vec<_>>().join(", ");
-        progress.say(&job);
+    let rivals: Vec<_> = plan.jobs.iter().filter_map(Job::rival).collect();
+    let together = rivals.len() > 1 && bench.has_room_for(&rivals)?;
+    for job in &plan.jobs {
+        let in_turns = together && job.rival().is_some();
+        if in_turns && job.rival() != Some(rivals[0]) {
+            continue;
+        }
+        let name = if in_turns { format!("{} ways back, in turns", rivals.len()) } else { job.to_string() };
+        progress.say(&name);
         let known = bench.results.returns.len();
-        match jobs[0] {
+        match *job {
             Job::Resident(attention) => bench.resident(attention),
-            Job::Reload { attention, mmap } => bench.reload(attention, mmap),
-            Job::OsPaging(attention) => bench.os_paging(attention),
-            Job::Sweep(sweep) if jobs.len() == 1 => bench.sweep(&[sweep]),
-            Job::Sweep(_) => bench.sweep(&jobs.iter().filter_map(Job::rival).collect::<Vec<_>>()),
-            Job::Resume => bench.resume(),
+            Job::Return(_) if in_turns => bench.take_turns(&rivals),
+            Job::Return(way) => bench.take_turns(&[way]),
+            Job::SaveTurns => bench.save_turns(),
             Job::Prefetch => bench.prefetch(),
             Job::Evict => bench.evict(),
             Job::Speed => bench.speed(),
         }
-        .map_err(|error| error.context(format!("cannot measure {job}")))?;
+        .map_err(|error| error.context(format!("cannot measure {name}")))?;
         for row in &bench.results.returns[known..] {
-            progress.log(&format!("  {}, {}% kept: {}", row.label(), row.kept_percent, row.first_token.time()));
+            let (pages, time) = (row.pages.suffix(), row.first_token.time());
+            progress.log(&format!("  {}, {}% kept{pages}: {time}", row.way, row.kept_percent));
         }
-        jobs.iter().for_each(|_| progress.advance());
+        (0..if in_turns { rivals.len() } else { 1 }).for_each(|_| progress.advance());
     }
     let mut results = bench.finish()?;
     drop(progress);

@@ -2,39 +2,31 @@
 
 use std::fmt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
+use serde::Serialize;
 
-use super::results::label;
-use crate::args::{Attention, Codec, Device, DeviceArgs, Method, Returns, Switch};
+use crate::args::{Attention, Codec, Device, DeviceArgs, Method, Pages, Returns, Switch};
+use crate::worker::Loading;
 
 /// One measurement, in worker processes of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Job {
     Resident(Attention),
-    Reload { attention: Attention, mmap: bool },
-    OsPaging(Attention),
-    Sweep(Sweep),
-    Resume,
+    Return(Way),
+    SaveTurns,
     Prefetch,
     Evict,
     Speed,
 }
 
-/// A configuration of the pager.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Sweep {
-    pub method: Method,
-    pub attention: Attention,
-    pub codec: Codec,
-}
-
 impl Job {
-    /// The sweep, if this job is one that is compared with others point by point.
-    pub fn rival(&self) -> Option<Sweep> {
+    /// The way back, if it can take turns with others. OS paging cannot, since it keeps the model in the page cache.
+    pub fn rival(&self) -> Option<Way> {
         match *self {
-            Self::Sweep(sweep) if sweep.method != Method::Defaults => Some(sweep),
+            Self::Return(way) if way.method != Method::OsPaging => Some(way),
             _ => None,
         }
     }
@@ -42,16 +34,73 @@ impl Job {
 
 impl fmt::Display for Job {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&match *self {
-            Self::Resident(attention) => label(Method::Resident, attention, Codec::Exact, true),
-            Self::Reload { attention, mmap } => label(Method::Reload, attention, Codec::Exact, mmap),
-            Self::OsPaging(attention) => label(Method::OsPaging, attention, Codec::Exact, true),
-            Self::Sweep(Sweep { method, attention, codec }) => label(method, attention, codec, true),
-            Self::Resume => "a saved conversation".to_owned(),
-            Self::Prefetch => "the return after prefetch".to_owned(),
-            Self::Evict => "giving memory back".to_owned(),
-            Self::Speed => "tokens a second".to_owned(),
-        })
+        match *self {
+            Self::Resident(attention) => Way::new(Method::Resident, attention).fmt(f),
+            Self::Return(way) => way.fmt(f),
+            Self::SaveTurns => f.write_str("saving a conversation"),
+            Self::Prefetch => f.write_str("the return after prefetch"),
+            Self::Evict => f.write_str("giving memory back"),
+            Self::Speed => f.write_str("tokens a second"),
+        }
+    }
+}
+
+/// A way to the first token: a method with its settings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub(super) struct Way {
+    pub method: Method,
+    pub attention: Attention,
+    pub codec: Codec,
+    #[serde(flatten)]
+    pub loading: Loading,
+}
+
+impl Way {
+    pub fn new(method: Method, attention: Attention) -> Self {
+        Self { method, attention, codec: Codec::Exact, loading: Loading::default() }
+    }
+
+    /// Whether stock loads the model anew.
+    pub fn is_reload(self) -> bool {
+        matches!(self.method, Method::Reload | Method::Direct)
+    }
+
+    /// Whether stock gives back all of its weights and KV cache, and comes back from its files.
+    pub fn is_stock_from_files(self) -> bool {
+        self.is_reload() || self.method == Method::Mapped
+    }
+
+    pub fn is_stock(self) -> bool {
+        self.is_stock_from_files() || matches!(self.method, Method::Resident | Method::OsPaging)
+    }
+
+    /// Whether one pager lives through all the samples, and is evicted for each.
+    pub fn evicts(self) -> bool {
+        matches!(self.method, Method::Partial | Method::Serial | Method::Ours | Method::Defaults)
+    }
+}
+
+impl fmt::Display for Way {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = match self.method {
+            Method::Resident => "stock, never evicted",
+            Method::Reload | Method::Direct => "cold reload",
+            Method::Mapped => "model kept mapped",
+            Method::OsPaging => "OS paging",
+            Method::Partial => "ours as partial offload",
+            Method::Serial => "ours without overlap",
+            Method::Defaults => "ours, library defaults",
+            Method::Resume => "ours, new process",
+            Method::Ours | Method::Prefetch | Method::Evict | Method::Speed => "ours",
+        };
+        let codec = if self.codec == Codec::Exact { String::new() } else { format!(", {:?} KV", self.codec) };
+        let reading = match self.loading {
+            Loading { direct_io: true, .. } => ", direct I/O",
+            Loading { mmap: false, .. } => ", no mmap",
+            _ => "",
+        };
+        let repacking = if self.loading.repack { "" } else { ", no repacking" };
+        write!(f, "{name} ({}{codec}{reading}{repacking})", self.attention.label())
     }
 }
 
@@ -61,6 +110,8 @@ pub(super) struct Plan {
     pub attention: Attention,
     /// The percentages below 100, in rising order. Never evicted is always measured.
     pub points: Vec<u8>,
+    pub pages: Vec<Pages>,
+    pub idle: Duration,
     pub repeats: u16,
     pub question: u32,
     pub peer: Option<PathBuf>,
@@ -77,8 +128,13 @@ impl Plan {
             kind == Device::Opencl || args.peer.is_none(),
             "--peer runs stock on a GPU, so it needs --device opencl"
         );
+        let needs_cpu = args.methods.iter().any(|method| matches!(method, Method::Direct | Method::Mapped));
+        ensure!(
+            cpu || !(needs_cpu || args.repack.contains(&Switch::Off)),
+            "direct, mapped and --repack off are for the CPU; `bench gpu` has stock's ways back on a GPU"
+        );
 
-        let (methods, codecs, flash) = if cpu {
+        let (methods, codecs, switches) = if cpu {
             (Method::value_variants(), &[Codec::Exact][..], &[Switch::On, Switch::Off][..])
         } else {
             let methods = &[Method::Reload, Method::Partial, Method::Ours, Method::Speed][..];
@@ -86,31 +142,42 @@ impl Plan {
         };
         let codecs = chosen(&args.kv_codec, codecs);
         let kernel = |flash| if flash == Switch::On { Attention::Flash } else { Attention::Plain };
-        let stock: Vec<_> = chosen(&args.flash_attn, flash).into_iter().map(kernel).collect();
+        let stock: Vec<_> = chosen(&args.flash_attn, switches).into_iter().map(kernel).collect();
+        let on = |given, default| chosen(given, default).into_iter().map(|switch| switch == Switch::On);
 
         let mut jobs = Vec::new();
         for method in chosen(&args.methods, methods) {
-            let sweep = |attention, codec| Job::Sweep(Sweep { method, attention, codec });
+            let pager = |codec| Job::Return(Way { codec, ..Way::new(method, attention) });
+            let with_stock_kernels =
+                |loading| stock.iter().map(move |&kernel| Job::Return(Way { loading, ..Way::new(method, kernel) }));
+            let reloads = |mmap, direct_io| {
+                on(&args.repack, switches)
+                    .flat_map(move |repack| with_stock_kernels(Loading { mmap, direct_io, repack }))
+            };
             match method {
                 Method::Resident => jobs.extend(stock.iter().copied().map(Job::Resident)),
-                Method::Reload => {
-                    for mmap in chosen(&args.mmap, &[]) {
-                        jobs.extend(stock.iter().map(|&attention| Job::Reload { attention, mmap: mmap == Switch::On }));
-                    }
-                }
-                Method::OsPaging => jobs.extend(stock.iter().copied().map(Job::OsPaging)),
-                Method::Partial => jobs.push(sweep(attention, Codec::Exact)),
-                Method::Serial | Method::Ours => jobs.extend(codecs.iter().map(|&codec| sweep(attention, codec))),
-                Method::Defaults => jobs.extend(stock.iter().map(|&attention| sweep(attention, Codec::Exact))),
-                Method::Resume => jobs.push(Job::Resume),
+                Method::Reload => jobs.extend(on(&args.mmap, &[]).flat_map(|mmap| reloads(mmap, false))),
+                Method::Direct => jobs.extend(reloads(false, true)),
+                Method::Mapped => jobs.extend(with_stock_kernels(Loading::MAPPED)),
+                Method::OsPaging | Method::Defaults => jobs.extend(with_stock_kernels(Loading::default())),
+                Method::Partial => jobs.push(pager(Codec::Exact)),
+                Method::Serial | Method::Ours => jobs.extend(codecs.iter().copied().map(pager)),
+                Method::Resume => jobs.extend([pager(Codec::Exact), Job::SaveTurns]),
                 Method::Prefetch => jobs.push(Job::Prefetch),
                 Method::Evict => jobs.push(Job::Evict),
                 Method::Speed => jobs.push(Job::Speed),
             }
         }
         let points = (0..100).filter(|point| args.points.contains(point)).collect();
+        let pages = chosen(&args.pages, if cpu { &[Pages::Warm, Pages::Idle] } else { &[Pages::AsIs] });
+        let idle = Duration::from_millis(args.idle_ms);
         let (device, question, peer) = (args.device.clone(), args.question, args.peer.clone());
-        Ok(Self { jobs, device, attention, points, repeats, question, peer })
+        Ok(Self { jobs, device, attention, points, pages, idle, repeats, question, peer })
+    }
+
+    /// The percentages kept at which a way is sampled.
+    pub fn points_of(&self, way: Way) -> &[u8] {
+        if way.evicts() && way.method != Method::Defaults { &self.points } else { &[0] }
     }
 }
 
@@ -138,19 +205,35 @@ mod tests {
         let expected = [
             "cold reload (flash attention on)",
             "cold reload (flash attention off)",
+            "cold reload (flash attention on, no repacking)",
+            "cold reload (flash attention off, no repacking)",
             "cold reload (flash attention on, no mmap)",
             "cold reload (flash attention off, no mmap)",
-            "partial offload (block kernel)",
+            "cold reload (flash attention on, no mmap, no repacking)",
+            "cold reload (flash attention off, no mmap, no repacking)",
+            "ours as partial offload (block kernel)",
             "ours (block kernel, Q8 KV)",
         ];
         assert_eq!(jobs, expected);
         assert_eq!(plan.points, [0, 50]);
+        assert_eq!(plan.pages, [Pages::Warm, Pages::Idle]);
+    }
+
+    #[test]
+    fn a_gpu_gets_none_of_the_cpu_s_states_or_baselines() {
+        let plan = plan("bench --device opencl").unwrap();
+        let stock = plan.jobs.iter().filter_map(Job::rival).filter(|way| way.is_stock());
+        let expected = ["cold reload (flash attention on)", "cold reload (flash attention on, no mmap)"];
+        assert_eq!(stock.map(|way| way.to_string()).collect::<Vec<_>>(), expected);
+        assert_eq!(plan.pages, [Pages::AsIs]);
     }
 
     #[test]
     fn flags_that_do_not_fit_the_device_are_refused() {
         assert!(plan("bench --device opencl").is_ok());
         assert!(plan("bench --device opencl --attention block").is_err());
+        assert!(plan("bench --device opencl --methods mapped").is_err());
+        assert!(plan("bench --device opencl --repack off").is_err());
         assert!(plan("bench --peer other").is_err());
         assert!(plan("bench --device cuda --peer other").is_err());
         assert!(plan("bench --points 101").is_err());

@@ -5,14 +5,21 @@ use llama_paging_harness::table::table;
 
 use super::results::{Results, Row};
 use super::targets::over_partial;
-use crate::args::{Codec, Device, Method};
+use crate::args::{self, Codec, Device, Method, Pages};
 use crate::report::plot::{self, Series};
 use crate::report::target::targets_table;
 use crate::report::timeline;
 
 pub(super) fn tables(results: &Results) -> String {
     let notes: String = results.notes.iter().map(|note| format!("\n{note}\n")).collect();
-    let parts = [returns(results), gains(results), others(results), speeds(results), targets_table(&results.targets)];
+    let parts = [
+        returns(results),
+        stock_best(results),
+        gains(results),
+        others(results),
+        speeds(results),
+        targets_table(&results.targets),
+    ];
     heading(results) + &parts.concat() + &notes
 }
 
@@ -33,6 +40,10 @@ fn heading(results: &Results) -> String {
         text +=
             &format!("The disk reads {best}/s ({how}, {} requests of {} KiB).\n", rate.depth, rate.request_bytes >> 10);
     }
+    if results.pages.contains(&Pages::Idle) && !results.returns.is_empty() {
+        text +=
+            &format!("Samples with idle pages come {} after the memory was given back.\n", time(results.idle_seconds));
+    }
     text
 }
 
@@ -41,7 +52,8 @@ fn returns(results: &Results) -> String {
     let seconds = |seconds: Option<f64>| seconds.map(time).unwrap_or_default();
     let row = |row: &Row| {
         [
-            row.label(),
+            row.way.to_string(),
+            if row.pages == Pages::AsIs { String::new() } else { args::name(row.pages) },
             format!("{}%", row.kept_percent),
             row.first_token.time(),
             seconds(row.paged.map(|paged| paged.predicted)),
@@ -53,20 +65,39 @@ fn returns(results: &Results) -> String {
             bytes(Some(row.read_bytes)),
         ]
     };
-    let header =
-        ["method", "kept", "first token", "predicted", "floor", "stalled", "memory", "compressed", "on device", "read"];
+    let header = [
+        "method",
+        "pages",
+        "kept",
+        "first token",
+        "predicted",
+        "floor",
+        "stalled",
+        "memory",
+        "compressed",
+        "on device",
+        "read",
+    ];
     table(header, results.returns.iter().map(row))
 }
 
 fn gains(results: &Results) -> String {
-    let row = |codec| {
-        let gains: Vec<_> = (0..100).filter_map(|kept| Some((kept, over_partial(results, codec, kept)?))).collect();
+    let row = |(pages, codec): (Pages, Codec)| {
+        let gains: Vec<_> =
+            (0..100).filter_map(|kept| Some((kept, over_partial(results, pages, codec, kept)?))).collect();
         let each: Vec<_> = gains.iter().map(|(kept, gain)| format!("{gain:.2}x at {kept}%")).collect();
         let mean = geometric_mean(&gains.iter().map(|gain| gain.1).collect::<Vec<_>>());
-        (!gains.is_empty()).then(|| [format!("{codec:?}"), each.join(", "), format!("{mean:.2}x")])
+        (!gains.is_empty()).then(|| [format!("{codec:?}{}", pages.suffix()), each.join(", "), format!("{mean:.2}x")])
     };
-    let rows = [Codec::Exact, Codec::Q8, Codec::Q4].into_iter().filter_map(row);
-    table(["KV", "ours against partial offload", "geometric mean"], rows)
+    let cases =
+        results.pages.iter().flat_map(|&pages| [Codec::Exact, Codec::Q8, Codec::Q4].map(|codec| (pages, codec)));
+    table(["KV", "ours against itself as partial offload", "geometric mean"], cases.filter_map(row))
+}
+
+fn stock_best(results: &Results) -> String {
+    let row = |row: &Row| [format!("{}{}", row.way, row.pages.suffix()), row.first_token.time()];
+    let rows = results.pages.iter().filter_map(|&pages| results.stock_best(pages));
+    table(["stock's best way back", "first token"], rows.map(row))
 }
 
 fn others(results: &Results) -> String {
@@ -80,6 +111,10 @@ fn others(results: &Results) -> String {
         rows.push((
             "stock's save and sync",
             format!("{} for {}", evict.stock_save.time(), mib(evict.stock_file_bytes)),
+        ));
+        rows.push((
+            "evict_to(0) with write-behind off, which does not sync",
+            format!("{} for {}", evict.evict_unwritten.time(), mib(evict.unwritten_bytes)),
         ));
         rows.push(("evict_to(0) once writing has caught up", evict.evict.time()));
         rows.push(("memory before and after evict_to(0)", memory));
@@ -100,8 +135,8 @@ fn speeds(results: &Results) -> String {
 
 pub(super) fn plots(results: &Results) -> Vec<(&'static str, String)> {
     let device = results.device_name.as_ref().filter(|_| results.device != Device::Cpu).unwrap_or(&results.processor);
-    let subtitle =
-        format!("{}, {} tokens, a question of {}. {device}", results.model, results.context, results.question);
+    let (Results { model, context, question, .. }, pages) = (results, results.main_pages().suffix());
+    let subtitle = format!("{model}, {context} tokens, a question of {question}{pages}. {device}");
     let mut plots = Vec::new();
     if !results.returns.is_empty() {
         plots.push(("return", plot::plot(&subtitle, &series(results))));
@@ -116,22 +151,21 @@ pub(super) fn plots(results: &Results) -> Vec<(&'static str, String)> {
 /// The sweeps, and each of stock's methods at its best setting.
 fn series(results: &Results) -> Vec<Series> {
     let point = |row: &Row| (row.kept_percent, row.first_token);
-    let mut series = Vec::new();
+    let (mut series, pages) = (Vec::new(), results.main_pages());
     for method in [Method::Ours, Method::Partial, Method::Serial] {
-        let rows: Vec<_> = results.rows(method).collect();
-        for sweep in rows.chunk_by(|a, b| a.codec == b.codec) {
+        let rows: Vec<_> = results.rows(pages).filter(|row| row.way.method == method).collect();
+        for sweep in rows.chunk_by(|a, b| a.way == b.way) {
             let points = sweep.iter().copied().map(point).collect();
-            series.push(Series { label: sweep[0].label(), points, floor: false });
+            series.push(Series { label: sweep[0].way.to_string(), points, floor: false });
             let floor = sweep.iter().map(|row| Some((row.kept_percent, Summary::of([row.floor?]))));
             if let Some(points) = floor.collect() {
                 series.push(Series { label: "its floor".to_owned(), points, floor: true });
             }
         }
     }
-    for method in [Method::Reload, Method::OsPaging, Method::Resident] {
-        if let Some(row) = results.best(method, |_| true) {
-            series.push(Series { label: row.label(), points: vec![point(row)], floor: false });
-        }
+    let best = |method| results.best(pages, |row| row.way.method == method);
+    for row in [results.stock_best(pages), best(Method::OsPaging), best(Method::Resident)].into_iter().flatten() {
+        series.push(Series { label: row.way.to_string(), points: vec![point(row)], floor: false });
     }
     series
 }

@@ -3,7 +3,8 @@
 use llama_paging_harness::summary::Summary;
 use serde::Serialize;
 
-use crate::args::{Attention, Codec, Device, Method};
+use super::plan::Way;
+use crate::args::{Device, Method, Pages};
 use crate::os::read_rate::ReadRate;
 use crate::report::target::Target;
 use crate::worker::Span;
@@ -23,6 +24,9 @@ pub(super) struct Results {
     pub stock_device_name: Option<String>,
     /// Whether stock ran on a peer's back end.
     pub peer: bool,
+    /// The states of the free pages that were sampled.
+    pub pages: Vec<Pages>,
+    pub idle_seconds: f64,
     pub read_rate: Option<ReadRate>,
     /// What "100% kept" is.
     pub weights_and_kv_bytes: Option<u64>,
@@ -39,10 +43,10 @@ pub(super) struct Results {
 /// One method at one share of memory kept. Single figures are medians.
 #[derive(Clone, Debug, Serialize)]
 pub(super) struct Row {
-    pub method: Method,
-    pub attention: Attention,
-    pub codec: Codec,
-    pub mmap: bool,
+    #[serde(flatten)]
+    pub way: Way,
+    /// A row that was never evicted takes no pages, and is sampled with them as they are.
+    pub pages: Pages,
     pub kept_percent: u8,
     pub first_token: Summary,
     /// As the operating system counts it, just before the question.
@@ -87,6 +91,10 @@ pub(super) struct Prefetch {
 pub(super) struct Evict {
     pub stock_save: Summary,
     pub stock_file_bytes: u64,
+    /// With write-behind off, so that the eviction itself writes the KV cache, which is `unwritten_bytes`.
+    pub evict_unwritten: Summary,
+    pub unwritten_bytes: u64,
+    /// Once write-behind has caught up.
     pub evict: Summary,
     pub memory_before_bytes: u64,
     pub memory_after_bytes: u64,
@@ -129,39 +137,39 @@ pub(super) struct Timeline {
     pub spans: Vec<Span>,
 }
 
-pub(super) fn label(method: Method, attention: Attention, codec: Codec, mmap: bool) -> String {
-    let name = match method {
-        Method::Resident => "stock, never evicted",
-        Method::Reload => "cold reload",
-        Method::OsPaging => "OS paging",
-        Method::Partial => "partial offload",
-        Method::Serial => "ours without overlap",
-        Method::Defaults => "ours, library defaults",
-        Method::Resume => "ours, new process",
-        Method::Ours | Method::Prefetch | Method::Evict | Method::Speed => "ours",
-    };
-    let codec = if codec == Codec::Exact { String::new() } else { format!(", {codec:?} KV") };
-    format!("{name} ({}{codec}{})", attention.label(), if mmap { "" } else { ", no mmap" })
-}
-
 impl Row {
-    pub fn label(&self) -> String {
-        label(self.method, self.attention, self.codec, self.mmap)
-    }
-
     pub fn seconds(&self) -> f64 {
         self.first_token.median
     }
 }
 
 impl Results {
-    pub fn rows(&self, method: Method) -> impl Iterator<Item = &Row> {
-        self.returns.iter().filter(move |row| row.method == method)
+    /// Adds a note, unless it is there.
+    pub fn note(&mut self, note: impl Into<String>) {
+        let note = note.into();
+        if !self.notes.contains(&note) {
+            self.notes.push(note);
+        }
     }
 
-    /// The fastest row of a method, among those that `filter` lets through.
-    pub fn best(&self, method: Method, filter: impl Fn(&Row) -> bool) -> Option<&Row> {
-        self.rows(method).filter(|row| filter(row)).min_by(|a, b| a.seconds().total_cmp(&b.seconds()))
+    /// The state that is plotted, and that a target is judged in unless it names its own.
+    pub fn main_pages(&self) -> Pages {
+        self.pages.first().copied().unwrap_or(Pages::AsIs)
+    }
+
+    /// The rows of one state of the pages, with those that were never evicted.
+    pub fn rows(&self, pages: Pages) -> impl Iterator<Item = &Row> {
+        self.returns.iter().filter(move |row| row.pages == pages || row.kept_percent == 100)
+    }
+
+    /// The fastest of those rows that `filter` lets through.
+    pub fn best(&self, pages: Pages, filter: impl Fn(&Row) -> bool) -> Option<&Row> {
+        self.rows(pages).filter(|row| filter(row)).min_by(|a, b| a.seconds().total_cmp(&b.seconds()))
+    }
+
+    /// Stock's best way back after it has given back everything.
+    pub fn stock_best(&self, pages: Pages) -> Option<&Row> {
+        self.best(pages, |row| row.way.is_stock_from_files())
     }
 
     /// Gives each row of ours its floor: the larger of its time when never evicted, and the time
@@ -169,8 +177,8 @@ impl Results {
     pub fn set_floors(&mut self) {
         let (Some(rate), Some(total)) = (self.read_rate, self.weights_and_kv_bytes) else { return };
         let kept = |row: &Row| kept_bytes(total, row.kept_percent);
-        let same_sweep = |a: &Row, b: &Row| (a.method, a.codec) == (b.method, b.codec);
-        for sweep in self.returns.chunk_by_mut(same_sweep).filter(|sweep| sweep[0].method == Method::Ours) {
+        let same_sweep = |a: &Row, b: &Row| a.way == b.way;
+        for sweep in self.returns.chunk_by_mut(same_sweep).filter(|sweep| sweep[0].way.method == Method::Ours) {
             let Some(resident) = sweep.iter().find(|row| row.kept_percent == 100).map(Row::seconds) else { continue };
             // Each return shows that everything fits in what it kept and what it read.
             let encoded = sweep.iter().map(|row| kept(row) + row.read_bytes).fold(total, u64::min);

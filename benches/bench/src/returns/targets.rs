@@ -3,58 +3,90 @@
 use llama_paging_harness::summary::geometric_mean;
 
 use super::results::{Phase, Results, Row};
-use crate::args::{Attention, Codec, Device, Method};
+use crate::args::{Attention, Codec, Device, Method, Pages};
 use crate::report::target::Bound::{Above, AtLeast, AtMost, Below};
 use crate::report::target::Target;
 use crate::report::target::Unit::{Count, Ratio, Share};
 
 pub(super) fn targets(results: &Results) -> Vec<Target> {
     let mut targets = match results.device {
-        Device::Cpu => cpu(results),
+        Device::Cpu => [cpu_returns(results), cpu_costs(results)].into_iter().flatten().collect(),
         Device::Opencl => opencl(results),
         // These back ends have their other targets in `bench gpu`.
         _ => speed_lost(results).into(),
     };
+    let pages = results.main_pages();
     let error = |row: &Row| Some((row.paged?.predicted / row.seconds() - 1.0).abs());
-    let error = largest(results.rows(Method::Ours).filter_map(error));
-    targets.push(Target::new("error of the planner's prediction, worst point", AtMost(0.2), Share, error));
+    let error = largest(results.rows(pages).filter(|row| row.way.method == Method::Ours).filter_map(error));
+    let what = format!("error of the planner's prediction, worst point{}", pages.suffix());
+    targets.push(Target::new(what, AtMost(0.2), Share, error));
     targets.push(Target::new("returns with exact KV whose logits changed", AtMost(0.0), Count, changed(results)));
     targets
 }
 
-fn cpu(results: &Results) -> Vec<Target> {
-    let ours = |percent| ours(results, Codec::Exact, percent).filter(|row| row.attention == Attention::Block);
-    let with = |method, attention| results.best(method, |row| row.attention == attention && row.kept_percent == 0);
-    let best = |method| results.best(method, |_| true);
+fn cpu_returns(results: &Results) -> Vec<Target> {
+    use Pages::{Idle, Warm};
+
+    let block =
+        |pages, codec, kept| ours(results, pages, codec, kept).filter(|row| row.way.attention == Attention::Block);
+    let best = |method| results.best(Warm, |row| row.way.method == method);
     let mut targets = Vec::new();
-    for attention in [Attention::Flash, Attention::Plain] {
-        let what = format!("fully evicted, library defaults, against cold reload, {}", attention.label());
-        let gain = gain(with(Method::Defaults, attention), with(Method::Reload, attention));
-        targets.push(Target::new(what, AtLeast(1.5), Ratio, gain));
+    let mut add = |what: &str, pages: Pages, bound, measured| {
+        targets.push(Target::new(format!("{what}{}", pages.suffix()), bound, Ratio, measured));
+    };
+    for (pages, codec, name, bound) in [
+        (Warm, Codec::Exact, "exact", 2.2),
+        (Warm, Codec::Q8, "Q8", 2.5),
+        (Idle, Codec::Exact, "exact", 1.0),
+        (Idle, Codec::Q8, "Q8", 1.0),
+    ] {
+        let what = format!("fully evicted, block kernel, {name} KV, against stock's best way back");
+        add(&what, pages, AtLeast(bound), gain(block(pages, codec, 0), results.stock_best(pages)));
     }
-    let stock = results.best(Method::Resident, |row| row.attention == Attention::Flash);
-    let (prefetch, evict) = (results.prefetch.as_ref(), results.evict.as_ref());
-    let rows = [
-        (
-            "fully evicted, block kernel, against the best cold reload",
-            AtLeast(1.8),
-            Ratio,
-            gain(ours(0), best(Method::Reload)),
-        ),
+    for attention in [Attention::Flash, Attention::Plain] {
+        let what =
+            format!("fully evicted, library defaults, against stock's best way back, both with {}", attention.label());
+        let alike = |row: &Row| row.way.attention == attention && row.kept_percent == 0;
+        let defaults = results.best(Warm, |row| row.way.method == Method::Defaults && alike(row));
+        let stock = results.best(Warm, |row| row.way.is_stock_from_files() && alike(row));
+        add(&what, Warm, AtLeast(1.5), gain(defaults, stock));
+    }
+    let exact = |kept| block(Warm, Codec::Exact, kept);
+    let reload = results.best(Warm, |row| row.way.is_reload());
+    let over_exact_floor = over_floor(results, Warm, |row| row.way.codec == Codec::Exact);
+    for (what, bound, measured) in [
+        ("fully evicted, block kernel, against the best cold reload", AtLeast(1.8), gain(exact(0), reload)),
         (
             "fully evicted, block kernel, against the best OS paging",
             AtLeast(3.0),
-            Ratio,
-            gain(ours(0), best(Method::OsPaging)),
+            gain(exact(0), best(Method::OsPaging)),
         ),
         (
-            "half evicted, block kernel, against stock's defaults never evicted",
+            "half evicted, block kernel, against stock's best never evicted",
             Above(1.0),
-            Ratio,
-            gain(ours(50), stock),
+            gain(exact(50), best(Method::Resident)),
         ),
-        ("against partial offload, worst point", AtLeast(1.0), Ratio, worst_gain(results, Codec::Exact)),
-        ("time over the floor, worst point", AtMost(1.5), Ratio, over_floor(results, |row| row.codec == Codec::Exact)),
+        ("against itself as partial offload, worst point", AtLeast(1.0), worst_gain(results, Warm)),
+        (
+            "time over the floor, fully evicted, block kernel",
+            AtMost(1.6),
+            exact(0).and_then(|row| Some(row.seconds() / row.floor?)),
+        ),
+        ("time over the floor, worst point", AtMost(1.5), over_exact_floor),
+        (
+            "first token in a new process, against the best cold reload",
+            AtLeast(1.5),
+            gain(best(Method::Resume), reload),
+        ),
+    ] {
+        add(what, Warm, bound, measured);
+    }
+    targets
+}
+
+fn cpu_costs(results: &Results) -> Vec<Target> {
+    let (prefetch, evict) = (results.prefetch.as_ref(), results.evict.as_ref());
+    let rows = [
         (
             "time added after prefetch has finished",
             AtMost(0.05),
@@ -62,7 +94,7 @@ fn cpu(results: &Results) -> Vec<Target> {
             prefetch.map(|times| times.prefetched.median / times.resident.median - 1.0),
         ),
         (
-            "time of evict_to(0), of stock's save and sync",
+            "time of evict_to(0) once writing has caught up, of stock's save and sync",
             AtMost(0.1),
             Share,
             evict.map(|evict| evict.evict.median / evict.stock_save.median),
@@ -79,17 +111,10 @@ fn cpu(results: &Results) -> Vec<Target> {
             Share,
             results.turn.as_ref().map(|turn| turn.written_bytes as f64 / turn.stock_file_bytes as f64),
         ),
-        (
-            "first token in a new process, against the best cold reload",
-            AtLeast(1.5),
-            Ratio,
-            gain(best(Method::Resume), best(Method::Reload)),
-        ),
         ("bytes written by a repeated eviction", AtMost(0.0), Count, evict.map(|evict| evict.rewritten_bytes as f64)),
     ];
-    targets.extend(rows.map(|(what, bound, unit, measured)| Target::new(what, bound, unit, measured)));
-    targets.extend(speed_lost(results));
-    targets
+    let targets = rows.map(|(what, bound, unit, measured)| Target::new(what, bound, unit, measured));
+    targets.into_iter().chain(speed_lost(results)).collect()
 }
 
 fn speed_lost(results: &Results) -> [Target; 3] {
@@ -100,28 +125,33 @@ fn speed_lost(results: &Results) -> [Target; 3] {
 }
 
 fn opencl(results: &Results) -> Vec<Target> {
-    let q8 = |percent| over_partial(results, Codec::Q8, percent);
+    let pages = results.main_pages();
+    let q8 = |percent| over_partial(results, pages, Codec::Q8, percent);
     let quarters: Option<Vec<_>> = [0, 25, 50, 75].into_iter().map(q8).collect();
     // Without a peer, stock is this crate's own device, which the targets are not about.
-    let reload = results.best(Method::Reload, |_| results.peer);
+    let reload = results.stock_best(pages).filter(|_| results.peer);
     let decode = speed(results, Phase::DecodeInContext).filter(|_| results.peer);
     let rows = [
         ("Q8 KV against partial offload, half kept", AtLeast(3.0), q8(50)),
         ("the same, geometric mean over 0, 25, 50 and 75% kept", AtLeast(3.0), quarters.as_deref().map(geometric_mean)),
-        ("exact KV against partial offload, worst point", Above(1.0), worst_gain(results, Codec::Exact)),
+        ("exact KV against partial offload, worst point", Above(1.0), worst_gain(results, pages)),
         (
             "fully evicted, Q8 KV, against the peer's cold reload",
             AtLeast(1.5),
-            gain(ours(results, Codec::Q8, 0), reload),
+            gain(ours(results, pages, Codec::Q8, 0), reload),
         ),
-        ("time over the floor, worst point that reads", AtMost(1.15), over_floor(results, |row| row.read_bytes > 0)),
+        (
+            "time over the floor, worst point that reads",
+            AtMost(1.15),
+            over_floor(results, pages, |row| row.read_bytes > 0),
+        ),
         ("resident decode against the peer's", AtLeast(0.5), decode),
     ];
     rows.map(|(what, bound, measured)| Target::new(what, bound, Ratio, measured)).into()
 }
 
-fn ours(results: &Results, codec: Codec, percent: u8) -> Option<&Row> {
-    results.best(Method::Ours, |row| row.codec == codec && row.kept_percent == percent)
+fn ours(results: &Results, pages: Pages, codec: Codec, percent: u8) -> Option<&Row> {
+    results.best(pages, |row| (row.way.method, row.way.codec, row.kept_percent) == (Method::Ours, codec, percent))
 }
 
 /// How many times faster `ours` is.
@@ -130,17 +160,19 @@ fn gain(ours: Option<&Row>, other: Option<&Row>) -> Option<f64> {
 }
 
 /// The gain over partial offload at a point that evicts.
-pub(super) fn over_partial(results: &Results, codec: Codec, percent: u8) -> Option<f64> {
-    let partial = results.best(Method::Partial, |row| row.kept_percent == percent && percent < 100);
-    gain(ours(results, codec, percent), partial)
+pub(super) fn over_partial(results: &Results, pages: Pages, codec: Codec, percent: u8) -> Option<f64> {
+    let partial =
+        results.best(pages, |row| row.way.method == Method::Partial && row.kept_percent == percent && percent < 100);
+    gain(ours(results, pages, codec, percent), partial)
 }
 
-fn worst_gain(results: &Results, codec: Codec) -> Option<f64> {
-    (0..100).filter_map(|percent| over_partial(results, codec, percent)).reduce(f64::min)
+fn worst_gain(results: &Results, pages: Pages) -> Option<f64> {
+    (0..100).filter_map(|percent| over_partial(results, pages, Codec::Exact, percent)).reduce(f64::min)
 }
 
-fn over_floor(results: &Results, filter: impl Fn(&Row) -> bool) -> Option<f64> {
-    let rows = results.rows(Method::Ours).filter(|row| row.kept_percent < 100 && filter(row));
+fn over_floor(results: &Results, pages: Pages, filter: impl Fn(&Row) -> bool) -> Option<f64> {
+    let rows =
+        results.rows(pages).filter(|row| row.way.method == Method::Ours && row.kept_percent < 100 && filter(row));
     largest(rows.filter_map(|row| Some(row.seconds() / row.floor?)))
 }
 
@@ -152,18 +184,19 @@ fn largest(values: impl Iterator<Item = f64>) -> Option<f64> {
     values.reduce(f64::max)
 }
 
-/// Counts the pager's exact samples that differ from the reference for their kernel: stock's logits
-/// where stock ran the same kernel on the same device, and else the pager's before any eviction.
+/// Counts the exact samples that differ from the reference for their kernels: stock's logits where stock ran the same
+/// kernels on the same device, and else the pager's before any eviction. On the CPU, stock's ways are checked too.
 fn changed(results: &Results) -> Option<f64> {
-    let is_stock = |row: &Row| matches!(row.method, Method::Resident | Method::Reload | Method::OsPaging);
+    let kernels = |row: &Row| (row.way.attention, row.way.loading.repack);
     let count = |row: &Row| {
-        let peers = || results.returns.iter().filter(|other| other.attention == row.attention);
-        let stock = peers().find(|other| is_stock(other) && !results.peer);
-        let reference = stock.or_else(|| peers().find(|other| !is_stock(other) && other.kept_percent == 100))?;
+        let peers = || results.returns.iter().filter(|other| kernels(other) == kernels(row));
+        let stock = peers().find(|other| other.way.is_stock() && !results.peer);
+        let reference = stock.or_else(|| peers().find(|other| !other.way.is_stock() && other.kept_percent == 100))?;
         Some(row.logits.iter().filter(|&logits| Some(logits) != reference.logits.first()).count() as f64)
     };
-    let exact = results.returns.iter().filter(|row| !is_stock(row) && row.codec == Codec::Exact);
-    exact.filter_map(count).reduce(|a, b| a + b)
+    let is_checked =
+        |row: &&Row| row.way.codec == Codec::Exact && (results.device == Device::Cpu || !row.way.is_stock());
+    results.returns.iter().filter(is_checked).filter_map(count).reduce(|a, b| a + b)
 }
 
 #[cfg(test)]
@@ -172,13 +205,13 @@ mod tests {
 
     use super::*;
     use crate::os::read_rate::ReadRate;
+    use crate::returns::plan::Way;
+    use crate::worker::Loading;
 
     fn row(method: Method, codec: Codec, kept_percent: u8, seconds: f64, read_bytes: u64) -> Row {
         Row {
-            method,
-            attention: Attention::Block,
-            codec,
-            mmap: true,
+            way: Way { codec, ..Way::new(method, Attention::Block) },
+            pages: Pages::Warm,
             kept_percent,
             first_token: Summary::of([seconds]),
             memory_bytes: 0,
@@ -226,8 +259,44 @@ mod tests {
     }
 
     #[test]
+    fn each_state_of_the_pages_has_its_own_best_way_back() {
+        let warm = |method, seconds| row(method, Codec::Exact, 0, seconds, 0);
+        let idle = |method, seconds| Row { pages: Pages::Idle, ..warm(method, seconds) };
+        let returns = vec![
+            warm(Method::Reload, 5.0),
+            warm(Method::Direct, 3.0),
+            warm(Method::Mapped, 2.0),
+            warm(Method::Ours, 1.0),
+            warm(Method::Resume, 1.5),
+            idle(Method::Direct, 5.0),
+            idle(Method::Mapped, 6.0),
+            idle(Method::Ours, 4.0),
+        ];
+        let results = Results { returns, ..Results::default() };
+        assert_eq!(measured(&results, "exact KV, against stock's best way back, warm"), (Some(2.0), Some(false)));
+        assert_eq!(measured(&results, "exact KV, against stock's best way back, after"), (Some(1.25), Some(true)));
+        // A new process has no mapping to keep.
+        assert_eq!(measured(&results, "new process"), (Some(2.0), Some(true)));
+    }
+
+    #[test]
+    fn logits_without_repacking_are_compared_only_with_their_like() {
+        let plain = |method, logits| {
+            let row = row(method, Codec::Exact, 0, 1.0, 0);
+            Row { way: Way { loading: Loading::MAPPED, ..row.way }, logits, ..row }
+        };
+        let changed = |mapped| {
+            let ours = [0, 100].map(|kept| row(Method::Ours, Codec::Exact, kept, 1.0, 0));
+            let returns = [[plain(Method::Reload, vec![8]), plain(Method::Mapped, mapped)], ours].concat();
+            changed(&Results { returns, ..Results::default() })
+        };
+        assert_eq!(changed(vec![8, 8]), Some(0.0));
+        assert_eq!(changed(vec![8, 7]), Some(1.0));
+    }
+
+    #[test]
     fn the_geometric_mean_needs_all_four_points() {
-        let mut results = Results { device: Device::Opencl, ..Results::default() };
+        let mut results = Results { device: Device::Opencl, pages: vec![Pages::Warm], ..Results::default() };
         for percent in [0, 25, 50, 75] {
             assert_eq!(measured(&results, "geometric mean"), (None, None));
             results.returns.push(row(Method::Partial, Codec::Exact, percent, 4.0, 0));

@@ -8,7 +8,7 @@ use super::plan::{Action, BLOCK_CELLS, Case, Contender, Series};
 use crate::args::{Attention, Device};
 use crate::os::clock::Timing;
 use crate::os::memory;
-use crate::worker::{Evicted, Held, Paging, Request, Setup, Stepped, Worker};
+use crate::worker::{Evicted, Held, Loading, Paging, Request, Setup, Stepped, Worker};
 use crate::workload::Workload;
 
 /// Each turn starts with this many untimed decodes, since the other processes have just had the CPU's caches.
@@ -48,7 +48,7 @@ pub(super) fn measure(workload: &Workload, series: &Series, case: Case, turns: u
         // Compute buffers for batches that never run would hide the memory that is of interest.
         max_batch: Some(case.sequences.max(32)),
         // A mapped model would count as the memory of whichever process touched it.
-        mmap: false,
+        loading: Loading { mmap: false, ..Loading::default() },
         ..workload.setup(Device::Cpu, Attention::Flash, None)
     };
     let contenders = [Contender::Stock].iter().chain(series.contenders);

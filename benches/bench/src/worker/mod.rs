@@ -1,6 +1,7 @@
 //! Worker processes. Each loads one model once, and then answers requests.
 
 mod hog;
+mod load;
 mod protocol;
 mod reload;
 mod routing;

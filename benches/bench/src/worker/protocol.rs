@@ -14,7 +14,7 @@ pub(crate) struct Setup {
     pub store: PathBuf,
     pub device: DeviceArgs,
     pub attention: Attention,
-    pub mmap: bool,
+    pub loading: Loading,
     pub threads: u16,
     /// The cells of all sequences together.
     pub cells: u32,
@@ -27,12 +27,33 @@ pub(crate) struct Setup {
     pub paging: Option<Paging>,
 }
 
+/// How llama.cpp loads a model. The default is its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Loading {
+    pub mmap: bool,
+    pub direct_io: bool,
+    /// llama.cpp's `use_extra_bufts`. Repacked weights are a copy in anonymous memory, and give other logits.
+    pub repack: bool,
+}
+
+impl Loading {
+    /// All weights stay in the file's mapping, where the system can reclaim them.
+    pub const MAPPED: Self = Self { mmap: true, direct_io: false, repack: false };
+}
+
+impl Default for Loading {
+    fn default() -> Self {
+        Self { repack: true, ..Self::MAPPED }
+    }
+}
+
 /// The default is the library's.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Paging {
     pub codec: Codec,
     pub no_overlap: bool,
     pub no_compressed_tier: bool,
+    pub no_write_behind: bool,
     pub budget: Option<u64>,
     /// Keeps conversations in the store's folder.
     pub durable: bool,
@@ -84,6 +105,10 @@ pub(crate) enum Request {
     Timeline,
     /// Has the operating system page the worker out.
     PageOut,
+    /// Frees the context, and drops the pages of the model's mapping. Only `NewContext` can follow.
+    FreeContext,
+    /// Makes an empty context. Only after `FreeContext`. Answers its time.
+    NewContext,
     /// Frees the model and the context, and keeps the device for `Reload`.
     Close,
     /// Loads stock's model and state, asks a question, and frees both. Only after `Close`. Answers [`Decoded`].
@@ -132,6 +157,7 @@ pub(crate) struct Opened {
     pub device: String,
     /// What the driver of a GPU counted before the model was loaded.
     pub driver_bytes: Option<u64>,
+    pub has_experts: bool,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

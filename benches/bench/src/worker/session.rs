@@ -7,24 +7,22 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, bail};
-use llama_cpp_sys_2::{LLAMA_FLASH_ATTN_TYPE_DISABLED, LLAMA_FLASH_ATTN_TYPE_ENABLED};
 use llama_paging::context::LlamaContext;
 use llama_paging::llama_backend::LlamaBackend;
 use llama_paging::llama_batch::LlamaBatch;
 use llama_paging::model::LlamaModel;
-use llama_paging::model::params::LlamaModelParams;
 use llama_paging::pressure::{Monitor, MonitorConfig};
 use llama_paging::token::LlamaToken;
 use llama_paging::{EvictReport, KvCodec, Layer, Pager, PagerConfig, PagerError};
 use llama_paging_flags::Device;
-use llama_paging_harness::inference::{append, context_params, quiet_backend};
+use llama_paging_harness::inference::{append, quiet_backend};
 use llama_paging_harness::process::{next_request, reply};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use serde_json::{Value, json};
 
 use super::protocol::*;
-use super::{hog, reload, routing};
+use super::{hog, load, reload, routing};
 use crate::args::{Attention, Codec};
 use crate::os;
 use crate::os::clock::Timing;
@@ -64,40 +62,40 @@ fn open_and_serve(backend: &LlamaBackend, setup: &Setup) -> Result<()> {
 /// Breaks at the end of the input, and continues after `Close`.
 fn serve_model(backend: &LlamaBackend, setup: &Setup, device: &Device) -> Result<ControlFlow<()>> {
     let driver_bytes = device.used_bytes();
-    let model_params = device.model_params(LlamaModelParams::default().with_use_mmap(setup.mmap))?;
-    let flash = match setup.attention {
-        Attention::Block | Attention::Flash => LLAMA_FLASH_ATTN_TYPE_ENABLED,
-        Attention::Plain => LLAMA_FLASH_ATTN_TYPE_DISABLED,
-    };
-    let context_params = context_params(setup.cells, setup.threads)
-        .with_n_seq_max(setup.sequences)
-        .with_flash_attention_policy(flash)
-        .with_swa_full(setup.swa_full);
-    let context_params = match setup.max_batch {
-        Some(tokens) => context_params.with_n_batch(tokens).with_n_ubatch(tokens),
-        None => context_params,
-    };
-
     let start = Instant::now();
     let pager = setup.paging.map(|paging| Pager::new(pager_config(setup, paging))).transpose()?;
     let monitor = pager.as_ref().zip(setup.paging.and_then(|paging| paging.monitor));
     let _monitor =
         monitor.map(|(pager, calm)| Monitor::start(pager, MonitorConfig::new().with_calm_period(calm))).transpose()?;
-    let model = LlamaModel::load_from_file(backend, &setup.model, &model_params)
+    let model = load::model(backend, setup, device)
         .map_err(|error| cause(pager.as_ref(), error))
         .with_context(|| format!("cannot load {} as a GGUF model", setup.model.display()))?;
-    let context = model
-        .new_context(backend, context_params)
-        .map_err(|error| cause(pager.as_ref(), error))
-        .with_context(|| format!("cannot make a context of {} tokens", setup.cells))?;
-    reply(Ok(json!(Opened { seconds: start.elapsed().as_secs_f64(), device: describe(device), driver_bytes })))?;
+    let new_session = || {
+        let context = load::context(backend, setup, &model)
+            .map_err(|error| cause(pager.as_ref(), error))
+            .with_context(|| format!("cannot make a context of {} tokens", setup.cells))?;
+        anyhow::Ok(Session { setup, device, model: &model, context, pager: pager.clone(), history: Vec::new() })
+    };
+    let mut session = Some(new_session()?);
+    let seconds = start.elapsed().as_secs_f64();
+    let has_experts = load::has_experts(&model);
+    reply(Ok(json!(Opened { seconds, device: describe(device), driver_bytes, has_experts })))?;
 
-    let mut session = Session { setup, device, model: &model, context, pager, history: Vec::new() };
     while let Some(request) = next_request()? {
-        if matches!(request, Request::Close) {
-            return Ok(ControlFlow::Continue(()));
-        }
-        reply(session.answer(request))?;
+        reply(match (request, &mut session) {
+            (Request::Close, _) => return Ok(ControlFlow::Continue(())),
+            (Request::FreeContext, Some(_)) => {
+                session = None;
+                os::memory::drop_mapped_pages(&setup.model).map(|()| Value::Null)
+            }
+            (Request::NewContext, None) => {
+                let start = Instant::now();
+                session = Some(new_session()?);
+                Ok(json!(start.elapsed().as_secs_f64()))
+            }
+            (request, Some(session)) => session.answer(request),
+            (request, None) => Err(anyhow!("the context was freed before {request:?}")),
+        })?;
     }
     Ok(ControlFlow::Break(()))
 }
@@ -127,6 +125,7 @@ pub(super) fn pager_config(setup: &Setup, paging: Paging) -> PagerConfig {
     let config = PagerConfig::new(&setup.store)
         .with_kv_codec(codec)
         .with_block_attention(setup.attention == Attention::Block)
+        .with_write_behind(!paging.no_write_behind)
         .with_overlap(!paging.no_overlap)
         .with_compressed_tier(!paging.no_compressed_tier);
     // A model that cannot be read is reported when it is loaded.
