@@ -106,6 +106,9 @@ pub struct MemoryArgs {
     /// How evicted KV is stored
     #[arg(long, value_enum, default_value_t = Codec::Exact)]
     pub kv_codec: Codec,
+    /// Hold KV in that form all the time, with q8 or q4
+    #[arg(long, conflicts_with = "no_block_attention")]
+    pub compact_kv: bool,
     /// Do not give memory back when the system runs short
     #[arg(long)]
     pub no_monitor: bool,

@@ -1,11 +1,14 @@
 use std::sync::Barrier;
+use std::sync::atomic::AtomicBool;
 
 use half::f16;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
 use super::problem::{Problem, View};
+use super::tile::{Cache, Element};
 use super::*;
+use crate::codec::{self, BLOCK_TOKENS, BlockShape, Format, QuantLayout, Role};
 
 #[derive(Clone, Copy, Debug)]
 enum Mask {
@@ -97,8 +100,8 @@ impl Inputs {
         let mut out = vec![f32::NAN; self.q.len() / key_len * value_len];
         let schedule = Schedule::new(Problem {
             q: view(self.q.as_ptr(), key_len, kv_heads * group, queries),
-            k: view(self.k.as_ptr(), key_len, kv_heads, cells),
-            v: view(self.v.as_ptr(), value_len, kv_heads, cells),
+            k: f16_cache(view(self.k.as_ptr(), key_len, kv_heads, cells)),
+            v: f16_cache(view(self.v.as_ptr(), value_len, kv_heads, cells)),
             mask: (!matches!(self.case.mask, Mask::None)).then(|| view(self.mask.as_ptr(), cells, 1, queries)),
             sinks: self.case.sinks.then(|| view(self.sinks.as_ptr(), 1, 1, 1)),
             out: view(out.as_mut_ptr(), value_len, kv_heads * group, queries),
@@ -127,6 +130,87 @@ impl Inputs {
         });
         assert!(work[1 + work_size..].iter().all(|byte| *byte == 0xff));
         out
+    }
+}
+
+fn f16_cache(view: View) -> Cache {
+    Cache { view, element: Element::F16, compact: None }
+}
+
+/// One head of a cache's first stream, as the kernels see it.
+fn unpacked(backend: Backend, cache: Cache, cell: usize, head: usize, len: usize) -> Vec<f32> {
+    struct Unpack(tile::Tile, usize);
+    impl crate::simd::Task for Unpack {
+        type Output = Vec<f32>;
+        fn run<S: crate::simd::Simd>(self, simd: S) -> Vec<f32> {
+            self.0.unpack(simd, &mut vec![[0.0; 8]; self.1]).as_flattened().to_vec()
+        }
+    }
+    // SAFETY: the tests' caches hold the tiles that they ask for.
+    backend.run(Unpack(unsafe { cache.tile(cell, head, 0, len / 8) }, problem::TILE * len / 8))
+}
+
+#[test]
+fn a_compact_block_unpacks_to_what_it_decodes_to_before_rounding() {
+    let (rng, backends) = (&mut SmallRng::seed_from_u64(3), Backend::all("compact tiles"));
+    let cases = [Format::Q8, Format::Q4].into_iter().flat_map(|format| [(format, Role::Key), (format, Role::Value)]);
+    // Heads that are less than a group, that straddle groups, and that have several.
+    for ((format, role), len) in cases.flat_map(|case| [8, 40, 64, 136].map(|len| (case, len))) {
+        let shape = BlockShape { role, channels: 2 * len, transposed: false };
+        let values = (0..BLOCK_TOKENS * shape.channels).map(|_| f16::from_f32(rng.random_range(-3.0..3.0)));
+        let mut block: Vec<_> = values.flat_map(f16::to_le_bytes).collect();
+        let encoded = codec::encode(format, shape, &block).unwrap();
+        codec::decode(format, shape, &encoded, &mut block).unwrap();
+
+        // The block is the second of its tensor. Its plain place holds NaNs, and so does the first's compact one.
+        let mut plain = [block.clone(), vec![0xff; block.len()]].concat();
+        let (places, flags) =
+            ([vec![0xff; encoded.len()], encoded.clone()].concat(), [false, true].map(AtomicBool::new));
+        let compact = CompactBlocks {
+            layout: QuantLayout::new(format, shape, block.len()).unwrap(),
+            plain: plain.as_ptr(),
+            cell_bytes: 2 * shape.channels,
+            first: places.as_ptr(),
+            stride: encoded.len(),
+            is_compact: flags.as_ptr(),
+        };
+        let view = View { data: plain.as_mut_ptr(), strides: [compact.cell_bytes, 2 * len, 0] };
+        let cache = Cache { compact: Some(compact), ..f16_cache(view) };
+        for (backend, cell) in backends.into_iter().flat_map(|backend| [0, 96, 224].map(|cell| (backend, cell))) {
+            for head in 0..2 {
+                let [expected, found] =
+                    [cell, BLOCK_TOKENS + cell].map(|cell| unpacked(backend, cache, cell, head, len));
+                assert!(
+                    expected.into_iter().eq(found.into_iter().map(|value| f16::from_f32(value).to_f32())),
+                    "{format:?} {role:?} of {len}, cell {cell}, head {head}, {}",
+                    backend.name()
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn quantised_caches_unpack_to_what_ggml_makes_of_them() {
+    use llama_cpp_sys_2 as ggml;
+    const LEN: usize = 96;
+    let (rng, backends) = (&mut SmallRng::seed_from_u64(4), Backend::all("quantised tiles"));
+    for (element, kind) in [(Element::Q8_0, ggml::GGML_TYPE_Q8_0), (Element::Q4_0, ggml::GGML_TYPE_Q4_0)] {
+        let mut values: Vec<f32> = (0..problem::TILE * 2 * LEN).map(|_| rng.random_range(-3.0..3.0)).collect();
+        let (head_bytes, count) = (LEN / 32 * element.block_bytes(), values.len() as i64);
+        let mut bytes = vec![0u8; problem::TILE * 2 * head_bytes];
+        // SAFETY: both buffers hold `count` elements, and ggml has both conversions for these types.
+        unsafe {
+            let traits = &*ggml::ggml_get_type_traits(kind);
+            traits.from_float_ref.unwrap()(values.as_ptr(), bytes.as_mut_ptr().cast(), count);
+            traits.to_float.unwrap()(bytes.as_ptr().cast(), values.as_mut_ptr(), count);
+        }
+        let view = View { data: bytes.as_mut_ptr(), strides: [2 * head_bytes, head_bytes, 0] };
+        let second_heads: Vec<_> = values.chunks(LEN).skip(1).step_by(2).flatten().copied().collect();
+        for backend in backends {
+            let found = unpacked(backend, Cache { view, element, compact: None }, 0, 1, LEN);
+            assert!(found == second_heads, "{element:?} on {}", backend.name());
+        }
     }
 }
 

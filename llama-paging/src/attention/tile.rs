@@ -14,6 +14,9 @@ const CACHE_LINE: usize = 64;
 /// The vectors in a block of ggml's q8_0 or q4_0, which starts with their scale.
 pub(super) const SCALED_VECTORS: usize = 4;
 
+/// The vectors of a group that runs along a cell.
+const STRIP: usize = GROUP / LANES;
+
 /// The element types that the kernels take, by ggml's names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Element {
@@ -158,7 +161,8 @@ impl Tile {
         matches!(coding, Coding::Plain(Element::F16)).then_some(Cells { data, stride, vectors, lifetime: PhantomData })
     }
 
-    /// Converts it to `f32`, one cell after another. A compact block gives exactly what decoding it would.
+    /// Converts it to `f32`, one cell after another. A compact block skips the rounding to F16 that decoding ends with,
+    /// which would take as long as all the rest.
     #[inline(always)]
     pub(super) fn unpack<'a, S: Simd>(&self, simd: S, into: &'a mut [Floats]) -> &'a [Floats] {
         let into = &mut into[..TILE * self.vectors];
@@ -212,35 +216,36 @@ impl Tile {
         }
     }
 
-    /// A tile lies within one band of groups, so each channel has one step.
+    /// A tile lies within one band of groups, so each channel has one step. Cells can be a page apart, and would push
+    /// each other out of the cache, so a whole line of each is taken at once.
     #[inline(always)]
     fn unpack_down<S: Simd, const BITS: usize>(&self, simd: S, groups: Groups, into: &mut [Floats]) {
-        for index in 0..self.vectors {
-            // SAFETY: each of the tile's channels has a step and a base, one after another.
-            let (step, base) =
-                unsafe { (&*groups.steps.cast::<Halves>().add(index), &*groups.bases.cast::<Halves>().add(index)) };
-            let (step, base) = (simd.load_halves(step), simd.load_halves(base));
+        for first in (0..self.vectors).step_by(STRIP) {
+            let own = first..(first + STRIP).min(self.vectors);
+            let mut numbers = [[simd.splat(0.0); 2]; STRIP];
+            for (index, numbers) in own.clone().zip(&mut numbers) {
+                // SAFETY: each of the tile's channels has a step and a base, one after another.
+                let [step, base] = [groups.steps, groups.bases].map(|all| unsafe { &*all.cast::<Halves>().add(index) });
+                *numbers = [simd.load_halves(step), simd.load_halves(base)];
+            }
             for (cell, into) in into.chunks_exact_mut(self.vectors).enumerate() {
-                into[index] = decode(simd, &self.codes::<BITS>(cell, index..index + 1)[0], step, base);
+                decode::<S, BITS>(simd, self.codes(cell, own.clone()), &numbers, &mut into[own.clone()]);
             }
         }
     }
 
     #[inline(always)]
     fn unpack_along<S: Simd, const BITS: usize>(&self, simd: S, groups: Groups, into: &mut [Floats]) {
-        const VECTORS: usize = GROUP / LANES;
         let Groups { steps, bases, step_stride, skipped } = groups;
-        for group in 0..(skipped + self.vectors).div_ceil(VECTORS) {
-            let own = (group * VECTORS).saturating_sub(skipped)..((group + 1) * VECTORS - skipped).min(self.vectors);
+        for group in 0..(skipped + self.vectors).div_ceil(STRIP) {
+            let own = (group * STRIP).saturating_sub(skipped)..((group + 1) * STRIP - skipped).min(self.vectors);
             // SAFETY: each cell has a step and a base for every group that its part of the tile touches.
             let (steps, bases) = unsafe {
                 (gather(simd, steps.add(2 * group), step_stride), gather(simd, bases.add(2 * group), step_stride))
             };
             for (cell, into) in into.chunks_exact_mut(self.vectors).enumerate() {
-                let (step, base) = (simd.splat(steps.as_flattened()[cell]), simd.splat(bases.as_flattened()[cell]));
-                for (into, codes) in into[own.clone()].iter_mut().zip(self.codes::<BITS>(cell, own.clone())) {
-                    *into = decode(simd, codes, step, base);
-                }
+                let numbers = [simd.splat(steps.as_flattened()[cell]), simd.splat(bases.as_flattened()[cell])];
+                decode::<S, BITS>(simd, self.codes(cell, own.clone()), &[numbers; STRIP], &mut into[own.clone()]);
             }
         }
     }
@@ -255,9 +260,24 @@ impl Tile {
     }
 }
 
+/// Decodes up to a strip of vectors, given the step and the base of each.
 #[inline(always)]
-fn decode<S: Simd, const BITS: usize>(simd: S, codes: &[u8; BITS], step: S::Vector, base: S::Vector) -> Floats {
-    simd.store(simd.load_halves(&QuantLayout::decode_vector(simd, codes, step, base)))
+fn decode<S: Simd, const BITS: usize>(
+    simd: S,
+    codes: &[[u8; BITS]],
+    numbers: &[[S::Vector; 2]; STRIP],
+    into: &mut [Floats],
+) {
+    // A loop of a fixed length is unrolled.
+    if let (Some(codes), Some(into)) = (codes.first_chunk::<STRIP>(), into.first_chunk_mut::<STRIP>()) {
+        for index in 0..STRIP {
+            into[index] = simd.store(QuantLayout::values(simd, &codes[index], numbers[index][0], numbers[index][1]));
+        }
+        return;
+    }
+    for ((into, codes), &[step, base]) in into.iter_mut().zip(codes).zip(numbers) {
+        *into = simd.store(QuantLayout::values(simd, codes, step, base));
+    }
 }
 
 /// One F16 for each cell of a tile.

@@ -68,14 +68,19 @@ impl Layout {
         [second[0] - first[0], second[1] - first[1], second[2] - first[2]]
     }
 
+    /// The values of one vector's codes, before they are rounded to F16.
     #[inline(always)]
-    pub(crate) fn decode_vector<S: Simd, const BITS: usize>(
+    pub(crate) fn values<S: Simd, const BITS: usize>(
         simd: S,
         codes: &[u8; BITS],
         step: S::Vector,
         base: S::Vector,
-    ) -> Halves {
-        Decode::<BITS>::convert(simd, codes, step, base)
+    ) -> S::Vector {
+        let codes = match codes.first_chunk() {
+            Some(bytes) => simd.load_bytes(bytes),
+            None => simd.load_nibbles(codes.first_chunk().expect("at least four bits a code")),
+        };
+        simd.mul_add(codes, step, base)
     }
 
     pub(crate) fn encoded_len(self) -> usize {
@@ -241,11 +246,7 @@ struct Decode<'a, const BITS: usize> {
 impl<const BITS: usize> Convert<BITS, 16> for Decode<'_, BITS> {
     #[inline(always)]
     fn convert<S: Simd>(simd: S, from: &[u8; BITS], step: S::Vector, base: S::Vector) -> Halves {
-        let codes = match from.first_chunk() {
-            Some(bytes) => simd.load_bytes(bytes),
-            None => simd.load_nibbles(from.first_chunk().expect("at least four bits a code")),
-        };
-        simd.store_halves(simd.mul_add(codes, step, base))
+        simd.store_halves(Layout::values(simd, from, step, base))
     }
 }
 

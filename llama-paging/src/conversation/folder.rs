@@ -99,7 +99,7 @@ impl Folder {
     }
 
     /// Fails if the name would reach the file of another conversation.
-    fn check_own(&self, name: &str) -> Result<()> {
+    pub(super) fn check_own(&self, name: &str) -> Result<()> {
         if self.is_taken_by_another(name)? { Err(PagerError::NoSuchConversation(name.to_owned())) } else { Ok(()) }
     }
 

@@ -147,11 +147,33 @@ impl<'pager> Conversations<'pager> {
                 }
             }
         }
+        self.runtime.engine.read_ahead(Default::default());
         sequence.clear();
         self.runtime.engine.clear(&emptied);
         self.runtime.engine.map_blocks(mapped);
         sequence.fill(&cache.recurrent_state, &streams).inspect_err(|_| sequence.clear())?;
         Ok(conversation)
+    }
+
+    /// Starts to read a conversation's KV into RAM, and returns at once. Call it before loading the model: flash is
+    /// then busy while llama.cpp parses the vocabulary and makes the context, and [`Conversations::resume`] finds the
+    /// blocks waiting. Weights go first, nothing is read while memory is short, and an eviction frees what was.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such conversation, or its file is damaged.
+    pub fn prefetch(&self, name: &str) -> Result<()> {
+        self.runtime.check_ready()?;
+        let mut index = self.folder.lock();
+        self.folder.check_own(name)?;
+        let cache = self.folder.cache(name)?;
+        let slots = self.folder.claim(&mut index, name, &cache)?;
+        let blocks = cache.streams.iter().flat_map(|stream| &stream.blocks);
+        let mut saved: Vec<_> = blocks.flat_map(|block| block.data.iter().enumerate()).collect();
+        saved.sort_by_key(|&(tensor, _)| tensor);
+        let in_order = saved.into_iter().filter_map(|(_, data)| Some(slots[&data.as_ref()?.address].clone()));
+        self.runtime.engine.read_ahead(in_order.collect());
+        Ok(())
     }
 
     /// A conversation's tokens and metadata, which are kept apart from its KV and need no model.
@@ -182,6 +204,7 @@ impl<'pager> Conversations<'pager> {
     /// If there is no such conversation, or the folder cannot be written.
     pub fn delete(&self, name: &str) -> Result<()> {
         self.runtime.check_ready()?;
+        self.runtime.engine.read_ahead(Default::default());
         self.folder.delete(&mut self.folder.lock(), name)
     }
 }

@@ -4,7 +4,7 @@ use llama_cpp_sys_2::{self as ggml, ggml_backend_buffer_t};
 use llama_paging_sys as sys;
 
 use super::tensor::Tensor;
-use crate::layout::Repack;
+use crate::layout::{LazyRepack, Repack};
 use crate::repack::{Element, Layout};
 use crate::simd::Backend;
 use crate::store::checksum;
@@ -15,9 +15,9 @@ const GGML_ROWS: usize = 16;
 const SAMPLE_BLOCKS: usize = 3;
 
 /// `tensor` has been placed in `buffer`, which outlives the result's use.
-pub(super) fn repacker(buffer: ggml_backend_buffer_t, tensor: Tensor) -> Repack {
+pub(super) fn repacker(buffer: ggml_backend_buffer_t, tensor: Tensor) -> LazyRepack {
     let (stock, row_bytes) = (StockRepack::new(buffer, &tensor), tensor.nb[1]);
-    match stock.layout() {
+    LazyRepack::new(Box::new(move || match stock.layout() {
         Some(layout) => Repack {
             group_bytes: layout.rows * row_bytes,
             apply: Box::new(move |source, out| layout.apply(Backend::best(), row_bytes, source, out)),
@@ -26,7 +26,7 @@ pub(super) fn repacker(buffer: ggml_backend_buffer_t, tensor: Tensor) -> Repack 
             group_bytes: GGML_ROWS * row_bytes,
             apply: Box::new(move |source, out| stock.apply(row_bytes, source, out)),
         },
-    }
+    }))
 }
 
 /// Has the back end repack some rows, by showing it a tensor of just those.

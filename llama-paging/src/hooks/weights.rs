@@ -16,7 +16,7 @@ use super::tensor::Tensor;
 use super::{Runtime, identity};
 use crate::error::Result;
 use crate::fs::FileSystem;
-use crate::layout::{Extent, FRAME, Kind, Layer, Part, Pool, Region, Repack, Run, Span, SpanKind};
+use crate::layout::{Extent, FRAME, Kind, Layer, LazyRepack, Part, Pool, Region, Run, Span, SpanKind};
 use crate::memory::{BufferRequest, Capabilities, Contents, Cuts, FILE_ALIGNMENT, Fill, Memory, Provider, Release};
 use crate::os::{files, io_alignment};
 use crate::restore::{ModelFile, PagedRegion, Unchecked, Workspace, fill_weights};
@@ -116,7 +116,7 @@ pub(super) unsafe fn allocate(
                 &*buffer.memory,
                 (&runs, &files),
                 span.range.clone(),
-                &mut Workspace::default(),
+                (&mut Workspace::default(), false),
                 &mut drop,
                 &mut Unchecked,
             )?;
@@ -250,7 +250,7 @@ fn steps_between_cuts(parts: &[Part], cuts: Cuts) -> Vec<Range<usize>> {
 }
 
 /// Tensors that are neighbours both in the file and in memory make one run, and so one read.
-fn add_run(runs: &mut Vec<Run>, weight: &Weight, repack: Option<Repack>) {
+fn add_run(runs: &mut Vec<Run>, weight: &Weight, repack: Option<LazyRepack>) {
     match runs.last_mut() {
         Some(run)
             if repack.is_none()

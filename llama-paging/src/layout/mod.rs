@@ -8,7 +8,7 @@ mod region;
 
 pub use block::{BLOCK_TOKENS, BlockShape, Format, Role};
 pub(crate) use extent::{Extent, FRAME, Span, SpanKind, joined, merged};
-pub(crate) use origin::{Blob, Origin, Repack, Run};
+pub(crate) use origin::{Blob, LazyRepack, Origin, Repack, Run};
 pub(crate) use place::{Footprint, Place, Pool};
 pub use region::Layer;
 pub(crate) use region::{CompactPlaces, Kind, KvBlock, Part, Region, RegionId, UnitId, Units};

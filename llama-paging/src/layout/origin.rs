@@ -1,7 +1,7 @@
 //! Where units are restored from.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use super::Format;
 use crate::os::Buffer;
@@ -27,7 +27,7 @@ pub(crate) struct Run {
     pub file: usize,
     pub file_offset: u64,
     pub range: Range<usize>,
-    pub repack: Option<Repack>,
+    pub repack: Option<LazyRepack>,
 }
 
 /// Rearranges a tensor's rows, in groups that are independent of each other.
@@ -36,6 +36,9 @@ pub(crate) struct Repack {
     /// From whole groups, or the shorter last one, to the same number of bytes.
     pub apply: Box<Rearrange>,
 }
+
+/// It is worked out by the first restore, since that calls into ggml, and `exit` waits for restores but not for a load.
+pub(crate) type LazyRepack = LazyLock<Repack, Box<dyn FnOnce() -> Repack + Send>>;
 
 type Rearrange = dyn Fn(&[u8], &mut [u8]) + Send + Sync;
 

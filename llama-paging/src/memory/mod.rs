@@ -127,8 +127,8 @@ pub(crate) struct Shell {
 /// computation is using. Transfers come from many threads at once, for different extents, while
 /// other extents are being computed on. Each is complete when it returns.
 ///
-/// One thread at a time commits or releases, and never under the engine's lock. Only [`Memory::commit_cost`] and
-/// [`Memory::slack`] are called under that lock, so they must not call a driver.
+/// One thread at a time commits or releases, and never under the engine's lock. Only [`Memory::commit_cost`],
+/// [`Memory::is_scattered`] and [`Memory::slack`] are called under that lock, so they must not call a driver.
 pub(crate) trait Memory: Send + Sync {
     fn capabilities(&self) -> Capabilities;
 
@@ -198,6 +198,12 @@ pub(crate) trait Memory: Send + Sync {
     /// The nodes are those of a live graph.
     unsafe fn forced_cuts(&self, _nodes: &[*mut ggml_tensor]) -> Vec<usize> {
         Vec::new()
+    }
+
+    /// Whether a committed extent lies on small pages, where staging would have a huge one. Storage then has to gather a
+    /// read from many pieces, which can make it several times slower.
+    fn is_scattered(&self, _extent: Extent) -> bool {
+        false
     }
 
     /// Where the CPU can reach a committed byte, if it can. The rest of its extent follows it.

@@ -157,6 +157,7 @@ impl Mover<'_, '_> {
     /// Takes back the memory of all restores that have not begun, but for those that a call waits for.
     pub(super) fn cancel_restores(&mut self) {
         self.queue.set_prefetch(Default::default());
+        self.to_read_ahead.clear();
         let State { passes, table, .. } = &mut **self;
         passes.drop_claims(table);
         if table.totals().unfilled > 0 {

@@ -37,17 +37,6 @@ impl State {
         let compact = self.table.region(id.region).compact.as_ref().filter(|_| self.table[id].is_compact);
         compact.map_or(Format::Raw, |compact| compact.format)
     }
-
-    /// Takes note of whether the attention of a forward pass reads compact blocks, as that of the next will.
-    pub(super) fn note_reading(&mut self, needs: &[Need]) {
-        let regions = self.table.entries().filter(|entry| entry.region.compact.is_some());
-        for region in regions.map(|entry| entry.region.id).collect::<Vec<_>>() {
-            let mut own = needs.iter().filter(|need| need.units.region == region).peekable();
-            if own.peek().is_some() {
-                self.table.set_reads_compact(region, own.any(|need| need.takes_compact));
-            }
-        }
-    }
 }
 
 impl Mover<'_, '_> {
@@ -101,6 +90,19 @@ impl Mover<'_, '_> {
 }
 
 impl Guard<'_> {
+    /// Takes note of whether the attention of a forward pass reads compact blocks, as that of the next will, and
+    /// compacts again what has been decoded since the last.
+    pub(super) fn prepare_attention(&mut self, needs: &[Need]) {
+        let regions = self.table.entries().filter(|entry| entry.region.compact.is_some());
+        for region in regions.map(|entry| entry.region.id).collect::<Vec<_>>() {
+            let mut own = needs.iter().filter(|need| need.units.region == region).peekable();
+            if own.peek().is_some() {
+                self.table.set_reads_compact(region, own.any(|need| need.takes_compact));
+                self.compact_filled_blocks(region);
+            }
+        }
+    }
+
     /// Puts the blocks of `needs` in places where their steps can use them. Those that are added to `plain` stay in
     /// their plain places until [`State::end_plain_use`], which must follow even a failure.
     pub(super) fn place_blocks(&mut self, needs: &[Need], plain: &mut Vec<Units>) -> Result<()> {

@@ -41,7 +41,7 @@ impl State {
     }
 
     pub(super) fn compressed_bytes(&self) -> u64 {
-        self.table.totals().blobs + self.staging.retired_bytes()
+        self.table.totals().blobs + self.staging.retired_bytes() + self.read_ahead_bytes()
     }
 
     /// Compute buffers, devices' staging and undo copies.

@@ -12,7 +12,7 @@
 //! | a budget | `bounds`, `footprint`, `room` |
 //! | an eviction | `evict`, `placement`, then `save` |
 //! | taking a failed call back | `undo` |
-//! | a context's cells and saved blocks | `blocks` |
+//! | a context's cells and saved blocks | `blocks`, `read_ahead` |
 //! | blocks that attention reads compressed | `compact` |
 //! | what is measured and reported | `upkeep`, `report` |
 
@@ -29,6 +29,7 @@ mod mover;
 mod parts;
 mod pass;
 mod placement;
+mod read_ahead;
 mod report;
 mod room;
 mod save;
@@ -39,6 +40,7 @@ mod undo;
 mod upkeep;
 mod workers;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
@@ -71,7 +73,7 @@ use crate::layout::RegionId;
 use crate::memory::DeviceStaging;
 use crate::os::SystemMemory;
 use crate::restore::PagedRegion;
-use crate::store::Store;
+use crate::store::{Slot, Store};
 
 /// What a live pager adds to the engine.
 pub(crate) struct Settings {
@@ -105,6 +107,7 @@ struct State {
     budgets: Budgets,
     kept: KeptSet,
     queue: RestoreQueue,
+    to_read_ahead: VecDeque<Arc<Slot>>,
     passes: Passes,
     contexts: Contexts,
     staging: Staging,
@@ -174,6 +177,7 @@ impl Engine {
         let mut state = self.lock();
         let settings = state.settings.take();
         state.budgets = Budgets::default();
+        state.to_read_ahead.clear();
         state.mover().trim();
         state.wait_until(|state| state.settings.is_some() || !(state.upkeep.is_running() || state.activity.saves > 0));
         let resident = state.table.iter().filter(|(_, _, unit)| unit.residence == Residence::Resident);
@@ -182,7 +186,10 @@ impl Engine {
             state.table.update(&id.alone(), |unit| unit.slot = None);
         }
         drop(state);
-        settings.inspect(|settings| settings.store.reclaim());
+        if let Some(settings) = settings {
+            settings.store.read_ahead.clear();
+            settings.store.reclaim();
+        }
     }
 
     /// Stops the engine's threads for good, and waits until they have ended, and all calls but `own_calls` have.

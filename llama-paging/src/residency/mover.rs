@@ -243,7 +243,8 @@ impl Mover<'_, '_> {
         !blank.is_empty()
     }
 
-    /// Frees what holds nothing and is not in use: spare and blank KV, compute buffers, work spaces and retired blobs.
+    /// Frees what holds nothing and is not in use: spare and blank KV, compute buffers, work spaces, and copies that only
+    /// save time.
     /// Returns whether there was any.
     pub fn release_idle_memory(&mut self) -> bool {
         let had_spare = self.trim() | self.empty_blank_blocks();
@@ -254,7 +255,9 @@ impl Mover<'_, '_> {
             self.unlocked(|| drop((workspaces, retired)));
             contexts.into_iter().for_each(|context| self.release_buffers(context));
         }
-        any || had_spare
+        let store = self.store().filter(|store| store.read_ahead.bytes() > 0);
+        let had_read_ahead = store.is_some_and(|store| self.unlocked(|| store.read_ahead.clear()));
+        any || had_spare || had_read_ahead
     }
 }
 

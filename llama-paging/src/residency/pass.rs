@@ -74,7 +74,7 @@ impl Engine {
             state.check_budgets(Footprint::default())?;
         }
         if matches!(kind, PassKind::ShortBatch | PassKind::LongBatch) {
-            state.note_reading(needs);
+            state.prepare_attention(needs);
         }
         let mut plain = Vec::new();
         state.place_blocks(needs, &mut plain).inspect_err(|_| state.end_plain_use(&plain))?;

@@ -199,7 +199,7 @@ impl Guard<'_> {
             region,
         };
         self.table.update_usage(&units, |usage| usage.saving = true);
-        self.staging.reserve(job.region.staging(units.range.clone()));
+        self.reserve_staging(job.region.staging(units.range.clone()));
         self.activity.saves += 1;
         Some(ClaimedCopy { units, action, job })
     }

@@ -170,9 +170,9 @@ fn a_job_stays_within_a_span_where_each_is_a_buffer_of_its_own() {
     };
     let layout = Region::new([0, 0, 1].into_iter().enumerate().map(part).collect(), Vec::new());
     let mut region = PagedRegion::new(layout, Arc::new(Strict::default()), Vec::new(), &[]);
-    assert!(region.same_job(0, 2));
+    assert!(region.same_job(0, 2, false));
     region.capabilities.frees_whole_spans = true;
-    assert!(region.same_job(0, 1) && !region.same_job(0, 2));
+    assert!(region.same_job(0, 1, false) && !region.same_job(0, 2, false));
 }
 
 /// A model file that is large enough to survey. Each page of it starts with its number, plus one.
@@ -221,7 +221,7 @@ impl Model {
     fn load(engine: &Arc<Engine>) -> Self {
         let file = Arc::new(ModelFile::new(Box::new(Numbered), "model".into()).unwrap());
         let (region, memory) = add_region(engine, &[Kind::Dense, Kind::Expert, Kind::Expert, Kind::Dense], vec![file]);
-        engine.model_loaded().unwrap();
+        engine.model_loaded(0).unwrap();
         Self(region, memory)
     }
 
@@ -338,7 +338,7 @@ impl Cache {
     }
 
     fn set_cells(&self, used: u16) {
-        self.engine.set_cells(self.region.all_units().ids().map(|id| (id, used)));
+        self.engine.set_cells(self.region.all_units().ids().map(|id| (id, used, false)));
     }
 
     fn clear(&mut self) {

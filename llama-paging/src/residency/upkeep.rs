@@ -175,7 +175,7 @@ impl Guard<'_> {
     fn measure_flash(&mut self, file: Arc<ModelFile>) {
         let disturbed = &self.engine().stop_survey;
         disturbed.store(false, Relaxed);
-        self.staging.reserve(restore::SURVEY_STAGING);
+        self.reserve_staging(restore::SURVEY_STAGING);
         let survey = self.unlocked(move || restore::survey(&file, &|| disturbed.load(Relaxed)));
         self.staging.unreserve(restore::SURVEY_STAGING);
         match survey {

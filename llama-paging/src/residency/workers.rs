@@ -13,7 +13,7 @@ use crate::error::{Result, catch_panic};
 use crate::layout::{Format, Place, Pool, UnitId, Units};
 use crate::memory::Capabilities;
 use crate::os::threads::{self, THREAD_TIME_COUNTS_WAITS, thread_time};
-use crate::restore::{Job, Origin};
+use crate::restore::{Job, Workspace};
 use crate::stats::Activity;
 use crate::store::Slot;
 
@@ -68,7 +68,7 @@ pub(super) enum Wake {
 impl State {
     pub(super) fn choose_wake(&mut self) -> Wake {
         let can_admit = self.look_ahead() && !self.turns.is_moving();
-        let has_work = can_admit || self.next_job().is_some();
+        let has_work = can_admit || self.next_job().is_some() || self.can_read_ahead();
         let (may_end, max_threads) = (self.workers_may_end(), self.costs.depth + self.costs.cores);
         let Self { workers, activity, .. } = self;
         let may_start = workers.count < max_threads && !workers.refused && !activity.closed;
@@ -91,6 +91,11 @@ impl State {
     /// Threads stay for as long as a pass runs, since starting one for each layer would be slow.
     fn workers_may_end(&self) -> bool {
         self.queue.running() == 0 && self.passes.is_empty() && self.queue.next_prefetch().is_none()
+    }
+
+    /// Whether a running pass will soon want more, as one that picks experts does at each layer.
+    fn expects_restores(&self) -> bool {
+        !self.passes.is_empty() && self.streams()
     }
 
     /// The next job that may start now.
@@ -122,21 +127,25 @@ impl State {
     fn start_job(&mut self, units: &Units, source: Source) -> Job {
         let region = self.table.region(units.region).clone();
         self.table.update(units, |unit| unit.residence = Residence::Loading);
-        self.staging.reserve(region.staging(units.range.clone()));
-        if source == Source::Flash && self.queue.fetching_from(source) == 0 {
-            self.costs.reads_began();
-        }
-        self.queue.start_job(source);
+        self.start_fetching(source);
         let origins = self.table[units].iter().map(|unit| unit.origin().expect("an absent unit has a copy"));
         Job {
             first: units.range.start,
             origins: origins.collect(),
             is_compact: self.table[units][0].is_compact,
+            bounces: false,
             region,
         }
     }
 
-    fn finish_fetching(&mut self, source: Source, bytes: u64) {
+    pub(super) fn start_fetching(&mut self, source: Source) {
+        if source == Source::Flash && self.queue.fetching_from(source) == 0 {
+            self.costs.reads_began();
+        }
+        self.queue.start_job(source);
+    }
+
+    pub(super) fn finish_fetching(&mut self, source: Source, bytes: u64) {
         self.queue.finish_fetching(source);
         if source == Source::Flash {
             self.costs.note_read(bytes, self.queue.fetching_from(source) == 0);
@@ -192,19 +201,47 @@ impl Guard<'_> {
                 self.block_look_ahead();
             }
         }
-        let Some((units, source)) = self.next_job() else { return false };
+        let Some((units, source)) = self.next_job() else { return self.read_ahead_once() };
         self.run_job(&units, source);
         true
     }
 
+    /// Counts `bytes` that a job may allocate, and frees the idle work spaces if the bounds do not hold those too.
+    pub(super) fn reserve_staging(&mut self, bytes: u64) {
+        self.staging.reserve(bytes);
+        if !self.has_staging_room(self.staging.bytes() - self.staging.lent_bytes()) {
+            let idle = self.staging.take_idle();
+            self.discard(idle);
+        }
+    }
+
+    /// Gives a job its work space, and returns that with what has been reserved for it.
+    fn lend_staging(&mut self, job: &mut Job, units: &Units) -> (Workspace, u64) {
+        let needed = job.region.staging(units.range.clone());
+        // The jobs that need staging must still find some.
+        let spare = self.floor(Pool::Total).unit_staging;
+        let bounce = job.bounce_bytes().filter(|bytes| self.has_staging_room(needed + bytes + spare));
+        job.bounces = bounce.is_some();
+        let mut bytes = needed + bounce.unwrap_or(0);
+        let mut workspace = if bytes > 0 { self.staging.take_workspace() } else { Workspace::default() };
+        // One that was made for another job may have more than this one needs, and lack some of what it does.
+        match workspace.footprint() {
+            0 => {}
+            kept if needed == 0 && kept <= bytes => {}
+            kept if self.has_staging_room(bytes + kept) => bytes += kept,
+            _ => self.discard(std::mem::take(&mut workspace)),
+        }
+        self.reserve_staging(bytes);
+        (workspace, bytes)
+    }
+
     fn run_job(&mut self, units: &Units, source: Source) {
-        let (engine, job, mut workspace) =
-            (self.engine(), self.start_job(units, source), self.staging.take_workspace());
+        let (engine, mut job) = (self.engine(), self.start_job(units, source));
+        let (mut workspace, staging) = self.lend_staging(&mut job, units);
         let (layer, bytes) = (job.region.parts[job.first].layer, self.table.bytes(units));
-        let (staging, format) = (job.region.staging(units.range.clone()), job.origins.first().map(Origin::format));
-        let format = format.map(|format| if job.is_compact { Format::Raw } else { format });
+        let format = job.origins.first().map(|origin| if job.is_compact { Format::Raw } else { origin.format() });
         let lossy: Vec<_> = job.origins.iter().map(|origin| origin.format().is_lossy()).collect();
-        let keeps_workspace = self.has_plenty_of_room() && self.workers.count > 0;
+        let keeps_workspace = self.workers.count > 0;
 
         let (start, mut read_until) = (Instant::now(), None);
         let (outcome, on_core, workspace) = self.unlocked(|| {
@@ -219,8 +256,7 @@ impl Guard<'_> {
             let on_core = thread_time() - start_on_core;
             // Whoever waits to free the region must hold the last reference to its memory.
             drop(job);
-            // A tight budget sets memory aside only for jobs that are running.
-            (outcome, on_core, keeps_workspace.then_some(workspace))
+            (outcome, on_core, Some(workspace).filter(|workspace| keeps_workspace && workspace.footprint() > 0))
         });
 
         if read_until.is_none() {
@@ -232,9 +268,11 @@ impl Guard<'_> {
         self.note_outcome(units, outcome, &lossy);
         self.staging.unreserve(staging);
         workspace.into_iter().for_each(|workspace| self.staging.keep_workspace(workspace));
+        self.reserve_staging(0);
         // A pass can go on already. Whoever waits for restoring to end finds the work spaces freed.
         while self.staging.has_idle()
-            && (self.evictions.is_running() || (self.queue.running() == 1 && self.table.totals().unfilled == 0))
+            && (self.evictions.is_running()
+                || (self.queue.running() == 1 && self.table.totals().unfilled == 0 && !self.expects_restores()))
         {
             let idle = self.staging.take_idle();
             self.unlocked(|| drop(idle));

@@ -26,6 +26,7 @@ pub(super) fn restore(job: &Job, workspace: &mut Workspace, on_read: &mut dyn Fn
                 if job.is_compact && !fits {
                     return Err(slot.damaged("has the wrong length"));
                 }
+                let fits = fits && !(job.bounces && memory.is_scattered(part.extent));
                 places.push((part, origin, address_of(memory, part.extent).filter(|&bytes| fits && is_aligned(bytes))));
                 slots.push(slot.clone());
             }
@@ -46,8 +47,7 @@ pub(super) fn restore(job: &Job, workspace: &mut Workspace, on_read: &mut dyn Fn
                 None => room.split_off_mut(..slot.address.padded_len()).unwrap_or_default(),
             })
             .collect();
-        Slot::read_many(&slots, &mut outs)?;
-        on_read(outs.iter().map(|out| out.len() as u64).sum());
+        on_read(Slot::read_many(&slots, &mut outs)?);
         for ((slot, out), (part, origin, in_place)) in slots.iter().zip(outs).zip(places) {
             let bytes = slot.verify(out)?;
             held.extend(in_place.is_none().then_some(Held { part, origin, bytes }));

@@ -18,10 +18,13 @@ pub(crate) use save::{Recipe, SaveJob};
 pub(crate) use weights::{Unchecked, fill_weights};
 
 use crate::error::Result;
-use crate::layout::{self, Extent, Format, Part};
+use crate::layout::{self, Extent, FRAME, Format, Part};
 use crate::memory::Memory;
 use crate::os::{Buffer, address_space, io_alignment};
 use crate::store::Slot;
+
+/// A shorter read takes its time to start, and not to move its bytes.
+const MIN_BOUNCE: u64 = 64 << 10;
 
 pub(crate) type Origin = layout::Origin<Arc<Slot>>;
 
@@ -32,16 +35,28 @@ pub(crate) struct Job {
     pub origins: Vec<Origin>,
     /// They go to their compact places, as they are.
     pub is_compact: bool,
+    /// What would be read into small pages goes through a huge one, for which there is room.
+    pub bounces: bool,
 }
 
 impl Job {
     /// Calls `on_read` with the bytes read, once flash has done its part. Returns the checksums of weights.
     pub fn run(&self, workspace: &mut Workspace, on_read: &mut dyn FnMut(u64)) -> Result<Vec<u64>> {
         address_space::check(0)?;
+        if self.bounces {
+            workspace.read.get(FRAME)?;
+        }
         match self.origins[0] {
             Origin::ModelFile(_) => weights::restore(self, workspace, on_read),
             _ => blocks::restore(self, workspace, on_read).map(|()| Vec::new()),
         }
+    }
+
+    /// The staging that it would take to bounce reads, if that is worth a copy.
+    pub fn bounce_bytes(&self) -> Option<u64> {
+        let scattered = self.parts().iter().filter(|part| self.region.memory.is_scattered(part.extent));
+        let reads = !matches!(self.origins[0], Origin::Blob(_));
+        (reads && scattered.map(Part::bytes).sum::<u64>() >= MIN_BOUNCE).then(|| (FRAME + io_alignment()) as u64)
     }
 
     fn parts(&self) -> &[Part] {

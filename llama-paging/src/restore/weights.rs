@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use twox_hash::XxHash3_64;
 
-use super::{Job, ModelFile, Origin, Workspace, address_of};
+use super::{Job, ModelFile, Origin, ReusedBuffer, Workspace, address_of};
 use crate::error::Result;
 use crate::layout::{Extent, Repack, Run};
 use crate::memory::Memory;
@@ -45,23 +45,26 @@ impl<'a> Piece<'a> {
         Self { run, before: vec![0; range.start - source.start], after: vec![0; source.end - range.end], range }
     }
 
-    /// Reads its bytes as the file has them, and returns how many that took.
-    fn read(&mut self, file: &ModelFile, out: &mut [u8], staging: &mut super::ReusedBuffer) -> Result<u64> {
+    fn source_len(&self) -> usize {
+        self.before.len() + self.range.len() + self.after.len()
+    }
+
+    /// Reads its bytes as the file has them.
+    fn read(&mut self, file: &ModelFile, out: &mut [u8], staging: &mut ReusedBuffer, bounces: bool) -> Result<()> {
         let (offset, page) = (self.run.file_offset_of(self.range.start), io_alignment());
         let in_page = offset as usize % page;
-        if out.as_ptr().addr() % page == in_page {
-            file.read_around([&mut self.before, out, &mut self.after], offset)?;
-        } else {
-            let staged = &mut staging.get(in_page + out.len())?[in_page..];
-            file.read_around([&mut self.before, staged, &mut self.after], offset)?;
-            out.copy_from_slice(staged);
+        if !bounces && out.as_ptr().addr() % page == in_page {
+            return file.read_around([&mut self.before, out, &mut self.after], offset);
         }
-        Ok((self.before.len() + out.len() + self.after.len()) as u64)
+        let staged = &mut staging.get(in_page + out.len())?[in_page..];
+        file.read_around([&mut self.before, staged, &mut self.after], offset)?;
+        out.copy_from_slice(staged);
+        Ok(())
     }
 
     fn repack(&self, repack: &Repack, bytes: &mut [u8], check: &mut dyn Check) -> Result<()> {
         let (skip, step) = (self.before.len(), (CACHED_BYTES / repack.group_bytes).max(1) * repack.group_bytes);
-        let (len, mut source) = (skip + bytes.len() + self.after.len(), vec![0; step]);
+        let (len, mut source) = (self.source_len(), vec![0; step]);
         for start in (0..len).step_by(step) {
             let source = &mut source[..step.min(len - start)];
             let own = start.saturating_sub(skip)..(start + source.len() - skip).min(bytes.len());
@@ -80,12 +83,12 @@ impl<'a> Piece<'a> {
     }
 }
 
-/// Fills `range` of a committed buffer from `runs`.
+/// Fills `range` of a committed buffer from `runs`. With `bounces`, every read goes through the work space.
 pub(crate) fn fill_weights(
     memory: &dyn Memory,
     (runs, files): (&[Run], &[Arc<ModelFile>]),
     range: Range<usize>,
-    workspace: &mut Workspace,
+    (workspace, bounces): (&mut Workspace, bool),
     on_read: &mut dyn FnMut(u64),
     check: &mut dyn Check,
 ) -> Result<()> {
@@ -99,11 +102,11 @@ pub(crate) fn fill_weights(
     let in_image = |bytes: &Range<usize>| bytes.start - range.start..bytes.end - range.start;
 
     let mut pieces: Vec<_> = runs_in(runs, range.clone()).map(|run| Piece::new(run, &range)).collect();
-    let reads = pieces.iter_mut().map(|piece| {
+    for piece in &mut pieces {
         let out = &mut image[in_image(&piece.range)];
-        piece.read(&files[piece.run.file], out, &mut workspace.read)
-    });
-    on_read(reads.sum::<Result<u64>>()?);
+        piece.read(&files[piece.run.file], out, &mut workspace.read, bounces)?;
+    }
+    on_read(pieces.iter().map(|piece| piece.source_len() as u64).sum());
 
     // The padding between tensors is part of the checksum.
     let pad = |padding: &mut [u8], check: &mut dyn Check| {
@@ -171,6 +174,13 @@ pub(super) fn restore(job: &Job, workspace: &mut Workspace, on_read: &mut dyn Fn
     let (parts, region) = (job.parts(), &job.region);
     let range = parts[0].extent.offset..parts[parts.len() - 1].extent.end();
     let mut checksums = Checksums { job, found: Vec::new(), hasher: XxHash3_64::new(), seen: 0 };
-    fill_weights(&*region.memory, (&region.runs, &region.files), range, workspace, on_read, &mut checksums)?;
+    fill_weights(
+        &*region.memory,
+        (&region.runs, &region.files),
+        range,
+        (workspace, job.bounces),
+        on_read,
+        &mut checksums,
+    )?;
     Ok(checksums.found)
 }

@@ -3,6 +3,7 @@
 //! A block is never changed in place: its slot is written once, and freed when the last reference
 //! to it goes. The file holds nothing but blocks, so whoever holds a slot holds its checksum.
 
+mod read_ahead;
 mod space;
 
 use std::io::{self, IoSlice, IoSliceMut};
@@ -11,6 +12,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
+pub(crate) use read_ahead::ReadAhead;
 use space::Space;
 
 use crate::config::PagerConfig;
@@ -37,6 +39,7 @@ pub(crate) struct Store {
     /// Whether the file has to stay as it is, whatever slots are dropped.
     frozen: AtomicBool,
     bytes: AtomicU64,
+    pub read_ahead: ReadAhead,
 }
 
 /// Where a block is, and what should come back from there.
@@ -92,6 +95,7 @@ impl Store {
             dropped_bytes: AtomicU64::new(0),
             frozen: AtomicBool::new(false),
             bytes: AtomicU64::new(0),
+            read_ahead: ReadAhead::default(),
         })
     }
 
@@ -250,14 +254,18 @@ fn scratch_file(config: &PagerConfig) -> Result<Box<dyn File>> {
 
 impl Slot {
     /// Reads slots into `outs`, each aligned and of its slot's padded length, without checking them.
-    pub fn read_many(slots: &[Arc<Slot>], outs: &mut [&mut [u8]]) -> Result<()> {
-        let mut parts: Vec<_> = outs.iter_mut().map(|out| IoSliceMut::new(out)).collect();
-        for run in adjacent_runs(slots) {
+    /// Returns how much came from flash.
+    pub fn read_many(slots: &[Arc<Slot>], outs: &mut [&mut [u8]]) -> Result<u64> {
+        let pairs = slots.iter().zip(outs);
+        let left = pairs
+            .filter_map(|(slot, out)| (!slot.store.read_ahead.take(slot.address.offset, out)).then_some((slot, out)));
+        let (slots, mut parts): (Vec<_>, Vec<_>) = left.map(|(slot, out)| (slot.clone(), IoSliceMut::new(out))).unzip();
+        for run in adjacent_runs(&slots) {
             let Slot { store, address, .. } = &*slots[run.start];
             let len = (slots[run.end - 1].address.range().end - address.offset) as usize;
             store.with_file("read", |file| fs::read_all(file, &mut parts[run], address.offset, len))?;
         }
-        Ok(())
+        Ok(slots.iter().map(|slot| slot.address.padded_len() as u64).sum())
     }
 
     /// The block's bytes out of what was read for it, if they are right.
@@ -281,6 +289,7 @@ impl Slot {
 
 impl Drop for Slot {
     fn drop(&mut self) {
+        self.store.read_ahead.forget(self.address.offset);
         self.store.bytes.fetch_sub(self.range.end - self.range.start, Relaxed);
         self.store.dropped_bytes.fetch_add(self.range.end - self.range.start, Relaxed);
         lock(&self.store.dropped).push(self.range.clone());

@@ -85,6 +85,12 @@ impl Setup {
         Self { snapshots, ..self }
     }
 
+    /// The same with flash attention and an F16 cache.
+    #[must_use]
+    pub fn with_f16_rows(self) -> Self {
+        Self { flash_attention: true, kv_types: [KvCacheType::F16; 2], ..self }
+    }
+
     /// The same on the ggml device with this index.
     #[must_use]
     pub fn with_device(self, index: usize) -> Self {

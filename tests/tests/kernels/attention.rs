@@ -99,10 +99,17 @@ fn eviction_and_the_number_of_threads_change_no_bit() {
 }
 
 #[test]
-fn a_quantised_cache_is_left_to_stock() {
+fn quantised_caches_agree_with_stock_and_change_no_bit_when_evicted() {
+    use KvCacheType::{F16, Q4_0, Q5_1, Q8_0};
     let _exclusive = exclusive();
-    let run = || talk(&small(Family::Llama), params().with_type_k(KvCacheType::Q8_0), || {});
-    let stock = run();
-    let _pager = block_pager();
-    assert_identical(&stock, &run(), "Q8_0 keys");
+    for (keys, values) in [(Q8_0, Q8_0), (Q4_0, F16), (F16, Q4_0), (Q5_1, Q5_1)] {
+        let run =
+            |between: &dyn Fn()| talk(&small(Family::Llama), params().with_type_k(keys).with_type_v(values), between);
+        let (stock, pager) = (run(&|| {}), block_pager());
+        let (ours, error) = (run(&|| {}), |ours: &[f32]| relative_difference(&stock, ours));
+        // A small difference in one layer can change a code of the next one's cache.
+        let expected = if keys == Q5_1 { 0.0..=0.0 } else { f32::MIN_POSITIVE..=5.0 * TOLERANCE };
+        assert!(expected.contains(&error(&ours)), "{keys:?} and {values:?}: off by {}", error(&ours));
+        assert_identical(&ours, &run(&|| _ = pager.evict_to(0).unwrap()), format!("{keys:?} and {values:?}"));
+    }
 }

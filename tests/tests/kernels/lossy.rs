@@ -1,10 +1,10 @@
-//! Under a lossy codec, a block is rounded once however often it is evicted. Q4 spares both ends of the context.
+//! Under a lossy codec, a block is rounded once however often it is evicted. Q4 spares both ends of each sequence.
 
 use std::ops::Range;
 
 use llama_paging::codec::{self, BLOCK_TOKENS, BlockShape, Format, Role};
 use llama_paging::context::LlamaContext;
-use llama_paging::{KvCodec, Pager};
+use llama_paging::{KvCodec, Pager, Tier};
 use llama_paging_tests::*;
 
 const SHAPE: Shape = Shape { layers: 1, ..Shape::TINY };
@@ -57,4 +57,21 @@ fn q8_rounds_a_block_once() {
 #[test]
 fn q4_rounds_a_block_once() {
     is_rounded_once(KvCodec::Q4, Format::Q4, 1..BLOCKS - 1);
+}
+
+#[test]
+fn q4_spares_the_ends_of_each_sequence_wherever_their_cells_are() {
+    let _exclusive = exclusive();
+    let pager = Pager::new(pager_config().with_kv_codec(KvCodec::Q4).with_compact_kv(true)).unwrap();
+    let model = load(Spec::tiny(Family::Llama).with_shape(SHAPE));
+    let mut context = context(&model, flash_params(2048, true).with_n_seq_max(2).with_kv_unified(true));
+    let mut add = |sequence, blocks: usize| {
+        decode_seq(&mut context, sequence, &tokens(blocks as u64, blocks * BLOCK_TOKENS));
+        let blocks = pager.memory_map().into_iter().flat_map(|layer| layer.blocks);
+        blocks.map(|tier| if tier == Tier::Compressed { '4' } else { '=' }).collect::<String>()
+    };
+    assert_eq!(add(0, 3), "=4=");
+    assert_eq!(add(1, 3), "=4==4=");
+    // The first sequence's third block is no longer its latest, and the second's still is.
+    assert_eq!(add(0, 1), "=44=4==");
 }

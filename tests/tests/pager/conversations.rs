@@ -301,3 +301,30 @@ fn a_folder_of_format_1_resumes() {
     let difference = max_difference(&decode(&mut prefilled, &history[..8]), &decode(&mut resumed, &history[..8]));
     assert!(difference < 0.05, "{difference}");
 }
+
+#[test]
+fn a_prefetch_reads_the_kv_before_the_model_is_loaded_and_an_eviction_frees_it() {
+    let _exclusive = exclusive();
+    let (folder, params) = (scratch(), || flash_params(1024, true));
+    let expected = save(&folder, llama(), params(), "chat", 900);
+    let pager = Pager::new(config(folder.path()).with_system_bound(false)).unwrap();
+    let (conversations, stored) = (pager.conversations().unwrap(), pager.stats().store_bytes);
+    assert!(matches!(conversations.prefetch("other"), Err(PagerError::NoSuchConversation(_))));
+    for evicts in [true, false] {
+        let read_before = pager.stats().bytes_read;
+        conversations.prefetch("chat").unwrap();
+        assert!(eventually(|| pager.stats().bytes_read == read_before + stored), "{stored}: {:?}", pager.stats());
+        assert!(pager.stats().resident_bytes >= stored, "{:?}", pager.stats());
+        assert!(!evicts || pager.evict_to(0).unwrap().resident_after == 0);
+    }
+
+    let model = load(llama());
+    let mut context = context(&model, params());
+    pager.wait_until_restored().unwrap();
+    let read_before = pager.stats().bytes_read;
+    conversations.resume(&mut context, 0, "chat").unwrap();
+    assert_identical(&expected, &decode(&mut context, &tokens(1, 8)), "after a prefetch");
+    // Only the question's rows of the embeddings are still to be read.
+    assert!(pager.stats().bytes_read < read_before + stored / 4, "{:?}", pager.stats());
+    assert_eq!(pager.stats().compressed_bytes, 0);
+}

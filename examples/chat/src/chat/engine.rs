@@ -17,6 +17,7 @@ use llama_paging::model::params::LlamaModelParams;
 use llama_paging::{KvCodec, Pager, PagerConfig, PagerError};
 use llama_paging_flags::{Device, DeviceArgs};
 
+use super::saved;
 use crate::args::{Codec, MemoryArgs, ModelArgs};
 use crate::{dirs, hub, logs, ui};
 
@@ -53,6 +54,8 @@ impl Engine {
             PagerError::InUse { path } => anyhow!("{} is in use by another chat", path.display()),
             error => error.into(),
         })?;
+        // Resuming reports whatever is wrong with the conversation.
+        _ = pager.conversations().and_then(|store| store.prefetch(saved::NAME));
         let model = LlamaModel::load_from_file(&backend, &path, &params);
         let model = model.map_err(|error| explain(&pager, &device, error)).with_context(unloadable)?;
         let is_encoder = setting(&model, "attention.causal").is_some_and(|causal| causal == "false")
@@ -159,7 +162,10 @@ fn pager_config(args: &MemoryArgs, model_size: u64) -> Result<PagerConfig> {
         Codec::Q8 => KvCodec::Q8,
         Codec::Q4 => KvCodec::Q4,
     };
-    let mut config = PagerConfig::new(folder).with_kv_codec(codec).with_block_attention(!args.no_block_attention);
+    let mut config = PagerConfig::new(folder)
+        .with_kv_codec(codec)
+        .with_block_attention(!args.no_block_attention)
+        .with_compact_kv(args.compact_kv);
     if let Some(folder) = &args.conversation {
         config = config.with_conversations(folder);
     }

@@ -9,7 +9,7 @@ use super::transcript::Transcript;
 use crate::ui;
 
 /// A folder has one chat.
-const NAME: &str = "chat";
+pub const NAME: &str = "chat";
 const UNREADABLE: &str = "cannot resume the conversation (another folder starts a new one)";
 
 /// What is saved beside the cache. The text is enough to rebuild that, for any model.

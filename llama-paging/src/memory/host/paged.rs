@@ -268,6 +268,12 @@ impl Memory for HostMemory {
         offset / FRAME
     }
 
+    fn is_scattered(&self, extent: Extent) -> bool {
+        let frames = extent.offset / FRAME..extent.end().div_ceil(FRAME);
+        cfg!(any(target_os = "linux", target_os = "android"))
+            && lock(&self.ledger).frames[frames].iter().any(|frame| !frame.huge)
+    }
+
     fn host_address(&self, offset: usize) -> Option<*mut u8> {
         Some(self.base().wrapping_add(offset))
     }
