@@ -174,6 +174,9 @@ pub(crate) struct Returns {
     /// Codecs for evicted KV [default: exact, or exact,q8,q4 with OpenCL]
     #[arg(long, value_enum, value_delimiter = ',')]
     pub kv_codec: Vec<Codec>,
+    /// Hold KV in a lossy codec's form all the time, and not only once it has been evicted
+    #[arg(long)]
+    pub compact_kv: bool,
     /// The attention kernel of partial, serial, ours, resume and prefetch [default: block, or flash with a GPU]
     #[arg(long, value_enum)]
     pub attention: Option<Attention>,

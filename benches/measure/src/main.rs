@@ -2,6 +2,7 @@
 
 mod attention;
 mod codecs;
+mod compact;
 mod planner;
 mod quality;
 mod state;
@@ -14,6 +15,8 @@ use clap::Parser;
 enum Command {
     /// Size and speed of each codec on a real model's KV cache, beside memcpy
     Codecs(subject::Args),
+    /// Time of a token and memory of the KV, with compact blocks and quantised caches beside F16
+    Compact(subject::Args),
     /// Time to plan, as the number of items grows
     Planner,
     /// KL divergence, top-1 agreement and recall with the lossy codecs, beside llama.cpp's quantised caches
@@ -29,6 +32,7 @@ enum Command {
 fn main() -> anyhow::Result<()> {
     match Command::parse() {
         Command::Codecs(args) => codecs::run(&subject::Subject::load(args)?),
+        Command::Compact(args) => compact::run(&subject::Subject::load(args)?),
         Command::Planner => planner::run(),
         Command::Quality(args) => quality::run(&subject::Subject::load(args)?),
         Command::Attention { cache } => attention::run(&cache),

@@ -35,6 +35,13 @@ pub fn run(subject: &Subject) -> Result<()> {
         rows.push(row(subject, &name, &reference, &predict(subject, context, LEAST_F16_BATCH)?));
         drop(pager);
 
+        let pager = Pager::new(PagerConfig::new(&subject.cache).with_kv_codec(codec).with_compact_kv(true))?;
+        let context = subject.context(KvCacheType::F16)?;
+        let name =
+            format!("{codec:?}, compact ({:.0}% saved)", 100.0 - 100.0 * pager.stats().kv_bytes as f64 / held as f64);
+        rows.push(row(subject, &name, &reference, &predict(subject, context, 0)?));
+        drop(pager);
+
         let quantised = predict(subject, subject.context(kind)?, 0)?;
         rows.push(row(subject, &format!("llama.cpp {kind:?}"), &reference, &quantised));
     }

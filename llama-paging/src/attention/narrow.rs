@@ -1,20 +1,18 @@
 //! The kernel for few rows, as in generation. Lanes run along a key or value, which is used as it lies in the cache
-//! if it is F16. Memory is a limit here, so a job takes neighbouring heads together.
+//! if it is F16 or compact. Memory is a limit here, so a job takes neighbouring heads together.
 //!
 //! Converting from F16 costs as much as two multiplications, so `R` rows make a *bundle* that shares each conversion.
 //! `N` is `8 / R`: the loops keep eight independent sums going.
 
 use std::f32::consts::LOG2_E;
 
-use super::problem::{Cover, Job, Problem, TILE, TILE_VECTORS};
+use super::problem::{Cover, Job, Problem, TILE};
 use super::softmax::{self, NO_SCORE, exp2};
-use super::tile::{Cells, Prefetcher, Stored};
+use super::tile::{Cells, Coded, PerCell as Scores, Prefetcher, Stored};
 use crate::simd::{Floats, LANES, Simd};
 
 /// A vector for each row of a bundle.
 type Line<const R: usize> = [Floats; R];
-/// A number for each cell of a tile.
-type Scores = [Floats; TILE_VECTORS];
 
 /// The running softmax of a bundle.
 struct Bundle<'a, const R: usize> {
@@ -107,12 +105,16 @@ pub(super) fn run<S: Simd, const R: usize, const N: usize>(
             let (mut values_ahead, mut keys_ahead) = (values.prefetcher(), job.next_keys(head, tile).prefetcher());
             for (index, lines) in lines.chunks_exact_mut(len).enumerate() {
                 let mut bundle = Bundle::new(problem, lines);
-                let mut scores = match keys.as_halves() {
-                    Some(keys) => score::<S, _, R, N>(simd, keys, bundle.queries, &mut values_ahead),
-                    None => {
-                        let keys = if index == 0 { keys.unpack(simd, unpacked_keys) } else { &*unpacked_keys };
-                        score::<S, _, R, N>(simd, Cells::of(keys), bundle.queries, &mut values_ahead)
-                    }
+                let (queries, ahead) = (&*bundle.queries, &mut values_ahead);
+                let mut scores = if let Some(keys) = keys.as_halves() {
+                    score::<S, _, R, N>(simd, keys, queries, ahead)
+                } else if let Some(keys) = keys.as_codes::<8>(true) {
+                    score_codes::<S, 8, R, N>(simd, keys, queries, unpacked_keys, ahead)
+                } else if let Some(keys) = keys.as_codes::<4>(true) {
+                    score_codes::<S, 4, R, N>(simd, keys, queries, unpacked_keys, ahead)
+                } else {
+                    let keys = if index == 0 { keys.unpack(simd, unpacked_keys) } else { &*unpacked_keys };
+                    score::<S, _, R, N>(simd, Cells::of(keys), queries, ahead)
                 };
                 softmax::cap(simd, problem, scores.as_flattened_mut());
                 let mut decay = [simd.splat(1.0); R];
@@ -125,14 +127,16 @@ pub(super) fn run<S: Simd, const R: usize, const N: usize>(
                     }
                     decay[row] = bundle.weigh(simd, row, scores);
                 }
-                match values.as_halves() {
-                    Some(values) => {
-                        accumulate::<S, _, R, N>(simd, values, &scores, decay, bundle.sums, &mut keys_ahead)
-                    }
-                    None => {
-                        let values = if index == 0 { values.unpack(simd, unpacked_values) } else { &*unpacked_values };
-                        accumulate::<S, _, R, N>(simd, Cells::of(values), &scores, decay, bundle.sums, &mut keys_ahead);
-                    }
+                let (sums, ahead) = (bundle.sums, &mut keys_ahead);
+                if let Some(values) = values.as_halves() {
+                    accumulate::<S, _, R, N>(simd, values, &scores, decay, sums, ahead);
+                } else if let Some(values) = values.as_codes::<8>(false) {
+                    accumulate_codes::<S, 8, R, N>(simd, values, &scores, decay, sums, ahead);
+                } else if let Some(values) = values.as_codes::<4>(false) {
+                    accumulate_codes::<S, 4, R, N>(simd, values, &scores, decay, sums, ahead);
+                } else {
+                    let values = if index == 0 { values.unpack(simd, unpacked_values) } else { &*unpacked_values };
+                    accumulate::<S, _, R, N>(simd, Cells::of(values), &scores, decay, sums, ahead);
                 }
             }
         }
@@ -177,6 +181,61 @@ fn score<S: Simd, T: Stored, const R: usize, const N: usize>(
         }
     }
     scores
+}
+
+/// The same for compact keys. Their steps go into the queries, and their bases add the same to every score.
+#[inline(always)]
+fn score_codes<S: Simd, const BITS: usize, const R: usize, const N: usize>(
+    simd: S,
+    keys: Coded<BITS>,
+    queries: &[Line<R>],
+    scratch: &mut [Floats],
+    ahead: &mut Prefetcher,
+) -> [Scores; R] {
+    let (scaled, mut offsets) = (&mut scratch.as_chunks_mut::<R>().0[..queries.len()], [simd.splat(0.0); LANES]);
+    for (index, (line, scaled)) in queries.iter().zip(&mut *scaled).enumerate() {
+        let [step, base] = keys.of_vector(simd, index);
+        for row in 0..R {
+            scaled[row] = simd.store(simd.mul(simd.load(&line[row]), step));
+            offsets[row] = simd.mul_add(simd.load(&line[row]), base, offsets[row]);
+        }
+    }
+    let mut scores = score::<S, _, R, N>(simd, keys.cells(0..queries.len()), scaled, ahead);
+    for (scores, offset) in scores.iter_mut().zip(simd.store(simd.sums(offsets))) {
+        for score in scores {
+            *score = simd.store(simd.add(simd.load(score), simd.splat(offset)));
+        }
+    }
+    scores
+}
+
+/// [`accumulate`] for compact values. A group's steps go into the weights, and its bases add the same to all its sums.
+#[inline(always)]
+fn accumulate_codes<S: Simd, const BITS: usize, const R: usize, const N: usize>(
+    simd: S,
+    values: Coded<BITS>,
+    weights: &[Scores; R],
+    decay: [S::Vector; R],
+    sums: &mut [Line<R>],
+    ahead: &mut Prefetcher,
+) {
+    for group in 0..values.groups() {
+        let (vectors, steps, bases) = values.of_group(simd, group);
+        let (mut scaled, mut offsets) = (*weights, [simd.splat(0.0); LANES]);
+        for (scaled, offset) in scaled.iter_mut().zip(&mut offsets) {
+            for (weight, (step, base)) in scaled.iter_mut().zip(steps.iter().zip(&bases)) {
+                *offset = simd.mul_add(simd.load(weight), simd.load(base), *offset);
+                *weight = simd.store(simd.mul(simd.load(weight), simd.load(step)));
+            }
+        }
+        let (sums, offsets) = (&mut sums[vectors.clone()], simd.store(simd.sums(offsets)));
+        accumulate::<S, _, R, N>(simd, values.cells(vectors), &scaled, decay, sums, ahead);
+        for line in sums {
+            for (sum, offset) in line.iter_mut().zip(offsets) {
+                *sum = simd.store(simd.add(simd.load(sum), simd.splat(offset)));
+            }
+        }
+    }
 }
 
 /// Adds a tile's weighted values to a bundle's sums.

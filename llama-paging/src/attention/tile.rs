@@ -127,6 +127,18 @@ impl Stored for Floats {
     }
 }
 
+/// The codes of a vector, without their step and base.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(super) struct Codes<const BITS: usize>([u8; BITS]);
+
+impl<const BITS: usize> Stored for Codes<BITS> {
+    #[inline(always)]
+    fn load<S: Simd>(&self, simd: S) -> S::Vector {
+        QuantLayout::load_codes(simd, &self.0)
+    }
+}
+
 /// A tile whose vectors can be loaded as they are.
 #[derive(Clone, Copy)]
 pub(super) struct Cells<'a, T> {
@@ -148,7 +160,7 @@ impl<T> Cells<'_, T> {
     #[inline(always)]
     pub(super) fn cell(&self, cell: usize) -> &[T] {
         assert!(cell < TILE);
-        // SAFETY: both constructors have this many vectors for each cell of a tile.
+        // SAFETY: each constructor has this many vectors for each cell of a tile.
         unsafe { slice::from_raw_parts(self.data.add(cell * self.stride).cast(), self.vectors) }
     }
 }
@@ -161,8 +173,14 @@ impl Tile {
         matches!(coding, Coding::Plain(Element::F16)).then_some(Cells { data, stride, vectors, lifetime: PhantomData })
     }
 
-    /// Converts it to `f32`, one cell after another. A compact block skips the rounding to F16 that decoding ends with,
-    /// which would take as long as all the rest.
+    /// The tile as codes of this many bits, if that is what it has, and its groups run `down` or else along.
+    #[inline(always)]
+    pub(super) fn as_codes<const BITS: usize>(&self, down: bool) -> Option<Coded<'_, BITS>> {
+        let Coding::Compact(groups, layout) = self.coding else { return None };
+        (layout.bits() == BITS && layout.runs_down() == down).then_some(Coded { tile: self, groups, down })
+    }
+
+    /// Converts it to `f32`, one cell after another. A compact block skips the rounding to F16 that decoding ends with.
     #[inline(always)]
     pub(super) fn unpack<'a, S: Simd>(&self, simd: S, into: &'a mut [Floats]) -> &'a [Floats] {
         let into = &mut into[..TILE * self.vectors];
@@ -176,11 +194,9 @@ impl Tile {
             }
             Coding::Plain(Element::Q8_0) => self.unpack_scaled::<S, { Element::Q8_0.block_bytes() }>(simd, into),
             Coding::Plain(Element::Q4_0) => self.unpack_scaled::<S, { Element::Q4_0.block_bytes() }>(simd, into),
-            Coding::Compact(groups, layout) => match (layout.runs_down(), layout.bits()) {
-                (true, 8) => self.unpack_down::<S, 8>(simd, groups, into),
-                (true, _) => self.unpack_down::<S, 4>(simd, groups, into),
-                (false, 8) => self.unpack_along::<S, 8>(simd, groups, into),
-                (false, _) => self.unpack_along::<S, 4>(simd, groups, into),
+            Coding::Compact(groups, layout) => match (layout.bits(), layout.runs_down()) {
+                (8, down) => Coded::<8> { tile: self, groups, down }.unpack(simd, into),
+                (_, down) => Coded::<4> { tile: self, groups, down }.unpack(simd, into),
             },
         }
         into
@@ -216,40 +232,6 @@ impl Tile {
         }
     }
 
-    /// A tile lies within one band of groups, so each channel has one step. Cells can be a page apart, and would push
-    /// each other out of the cache, so a whole line of each is taken at once.
-    #[inline(always)]
-    fn unpack_down<S: Simd, const BITS: usize>(&self, simd: S, groups: Groups, into: &mut [Floats]) {
-        for first in (0..self.vectors).step_by(STRIP) {
-            let own = first..(first + STRIP).min(self.vectors);
-            let mut numbers = [[simd.splat(0.0); 2]; STRIP];
-            for (index, numbers) in own.clone().zip(&mut numbers) {
-                // SAFETY: each of the tile's channels has a step and a base, one after another.
-                let [step, base] = [groups.steps, groups.bases].map(|all| unsafe { &*all.cast::<Halves>().add(index) });
-                *numbers = [simd.load_halves(step), simd.load_halves(base)];
-            }
-            for (cell, into) in into.chunks_exact_mut(self.vectors).enumerate() {
-                decode::<S, BITS>(simd, self.codes(cell, own.clone()), &numbers, &mut into[own.clone()]);
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn unpack_along<S: Simd, const BITS: usize>(&self, simd: S, groups: Groups, into: &mut [Floats]) {
-        let Groups { steps, bases, step_stride, skipped } = groups;
-        for group in 0..(skipped + self.vectors).div_ceil(STRIP) {
-            let own = (group * STRIP).saturating_sub(skipped)..((group + 1) * STRIP - skipped).min(self.vectors);
-            // SAFETY: each cell has a step and a base for every group that its part of the tile touches.
-            let (steps, bases) = unsafe {
-                (gather(simd, steps.add(2 * group), step_stride), gather(simd, bases.add(2 * group), step_stride))
-            };
-            for (cell, into) in into.chunks_exact_mut(self.vectors).enumerate() {
-                let numbers = [simd.splat(steps.as_flattened()[cell]), simd.splat(bases.as_flattened()[cell])];
-                decode::<S, BITS>(simd, self.codes(cell, own.clone()), &[numbers; STRIP], &mut into[own.clone()]);
-            }
-        }
-    }
-
     #[inline(always)]
     pub(super) fn prefetcher(&self) -> Prefetcher {
         let len = match self.coding {
@@ -257,6 +239,79 @@ impl Tile {
             Coding::Compact(_, layout) => self.vectors * layout.bits(),
         };
         Prefetcher { cell: self.data, offset: 0, len, stride: self.stride, left: TILE }
+    }
+}
+
+/// A tile of a compact block. An element is `code * step + base`.
+pub(super) struct Coded<'a, const BITS: usize> {
+    tile: &'a Tile,
+    groups: Groups,
+    down: bool,
+}
+
+/// A number for each cell of a tile.
+pub(super) type PerCell = [Floats; TILE_VECTORS];
+
+impl<const BITS: usize> Coded<'_, BITS> {
+    /// These vectors of each cell.
+    #[inline(always)]
+    pub(super) fn cells(&self, vectors: Range<usize>) -> Cells<'_, Codes<BITS>> {
+        assert!(vectors.end <= self.tile.vectors);
+        let data = self.tile.data.wrapping_add(vectors.start * BITS);
+        Cells { data, stride: self.tile.stride, vectors: vectors.len(), lifetime: PhantomData }
+    }
+
+    /// Where groups run down: the steps and the bases of one vector of every cell, since a tile lies within one band.
+    #[inline(always)]
+    pub(super) fn of_vector<S: Simd>(&self, simd: S, index: usize) -> [S::Vector; 2] {
+        assert!(self.down && index < self.tile.vectors);
+        // SAFETY: each of the tile's channels has a step and a base, one after another.
+        let [step, base] =
+            [self.groups.steps, self.groups.bases].map(|all| unsafe { &*all.cast::<Halves>().add(index) });
+        [simd.load_halves(step), simd.load_halves(base)]
+    }
+
+    /// Where groups run along: how many each cell has some of.
+    #[inline(always)]
+    pub(super) fn groups(&self) -> usize {
+        (self.groups.skipped + self.tile.vectors).div_ceil(STRIP)
+    }
+
+    /// The vectors of one of those, and its steps and bases.
+    #[inline(always)]
+    pub(super) fn of_group<S: Simd>(&self, simd: S, group: usize) -> (Range<usize>, PerCell, PerCell) {
+        assert!(!self.down && group < self.groups());
+        let Groups { steps, bases, step_stride, skipped } = self.groups;
+        let own = (group * STRIP).saturating_sub(skipped)..((group + 1) * STRIP - skipped).min(self.tile.vectors);
+        // SAFETY: each cell has a step and a base for every group that its part of the tile touches.
+        unsafe {
+            (own, gather(simd, steps.add(2 * group), step_stride), gather(simd, bases.add(2 * group), step_stride))
+        }
+    }
+
+    /// Cells can be a page apart, and would push each other out of the cache, so a whole line of each is taken at once.
+    #[inline(always)]
+    fn unpack<S: Simd>(&self, simd: S, into: &mut [Floats]) {
+        let (tile, vectors) = (self.tile, self.tile.vectors);
+        if self.down {
+            for first in (0..vectors).step_by(STRIP) {
+                let (own, mut numbers) = (first..(first + STRIP).min(vectors), [[simd.splat(0.0); 2]; STRIP]);
+                for (index, numbers) in own.clone().zip(&mut numbers) {
+                    *numbers = self.of_vector(simd, index);
+                }
+                for (cell, into) in into.chunks_exact_mut(vectors).enumerate() {
+                    decode::<S, BITS>(simd, tile.codes(cell, own.clone()), &numbers, &mut into[own.clone()]);
+                }
+            }
+            return;
+        }
+        for group in 0..self.groups() {
+            let (own, steps, bases) = self.of_group(simd, group);
+            for (cell, into) in into.chunks_exact_mut(vectors).enumerate() {
+                let numbers = [simd.splat(steps.as_flattened()[cell]), simd.splat(bases.as_flattened()[cell])];
+                decode::<S, BITS>(simd, tile.codes(cell, own.clone()), &[numbers; STRIP], &mut into[own.clone()]);
+            }
+        }
     }
 }
 
@@ -271,12 +326,16 @@ fn decode<S: Simd, const BITS: usize>(
     // A loop of a fixed length is unrolled.
     if let (Some(codes), Some(into)) = (codes.first_chunk::<STRIP>(), into.first_chunk_mut::<STRIP>()) {
         for index in 0..STRIP {
-            into[index] = simd.store(QuantLayout::values(simd, &codes[index], numbers[index][0], numbers[index][1]));
+            into[index] = simd.store(simd.mul_add(
+                QuantLayout::load_codes(simd, &codes[index]),
+                numbers[index][0],
+                numbers[index][1],
+            ));
         }
         return;
     }
     for ((into, codes), &[step, base]) in into.iter_mut().zip(codes).zip(numbers) {
-        *into = simd.store(QuantLayout::values(simd, codes, step, base));
+        *into = simd.store(simd.mul_add(QuantLayout::load_codes(simd, codes), step, base));
     }
 }
 
@@ -286,7 +345,7 @@ fn decode<S: Simd, const BITS: usize>(
 ///
 /// There are that many, `stride` bytes apart.
 #[inline(always)]
-unsafe fn gather<S: Simd>(simd: S, first: *const u8, stride: usize) -> [Floats; TILE_VECTORS] {
+unsafe fn gather<S: Simd>(simd: S, first: *const u8, stride: usize) -> PerCell {
     let (mut halves, mut floats) = ([Halves::default(); TILE_VECTORS], [Floats::default(); TILE_VECTORS]);
     for (cell, half) in halves.as_flattened_mut().as_chunks_mut::<2>().0.iter_mut().enumerate() {
         // SAFETY: the cell is one of the tile's.

@@ -68,19 +68,12 @@ impl Layout {
         [second[0] - first[0], second[1] - first[1], second[2] - first[2]]
     }
 
-    /// The values of one vector's codes, before they are rounded to F16.
     #[inline(always)]
-    pub(crate) fn values<S: Simd, const BITS: usize>(
-        simd: S,
-        codes: &[u8; BITS],
-        step: S::Vector,
-        base: S::Vector,
-    ) -> S::Vector {
-        let codes = match codes.first_chunk() {
+    pub(crate) fn load_codes<S: Simd, const BITS: usize>(simd: S, codes: &[u8; BITS]) -> S::Vector {
+        match codes.first_chunk() {
             Some(bytes) => simd.load_bytes(bytes),
             None => simd.load_nibbles(codes.first_chunk().expect("at least four bits a code")),
-        };
-        simd.mul_add(codes, step, base)
+        }
     }
 
     pub(crate) fn encoded_len(self) -> usize {
@@ -246,7 +239,7 @@ struct Decode<'a, const BITS: usize> {
 impl<const BITS: usize> Convert<BITS, 16> for Decode<'_, BITS> {
     #[inline(always)]
     fn convert<S: Simd>(simd: S, from: &[u8; BITS], step: S::Vector, base: S::Vector) -> Halves {
-        simd.store_halves(Layout::values(simd, from, step, base))
+        simd.store_halves(simd.mul_add(Layout::load_codes(simd, from), step, base))
     }
 }
 

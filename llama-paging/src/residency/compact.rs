@@ -131,10 +131,13 @@ impl Guard<'_> {
 
     /// Compacts a region's blocks that can be, if the app wants that before any eviction.
     pub(super) fn compact_filled_blocks(&mut self, region: RegionId) {
-        if !self.config().is_some_and(|config| config.compact_kv) || !self.table.take_new_full_blocks(region) {
+        if !self.config().is_some_and(|config| config.compact_kv) || !self.table.take_blocks_to_compact(region) {
             return;
         }
-        let ids = self.table.region(region).all_units().ids().filter(|&id| self.bytes_if_compacted(id).is_some());
+        let all = self.table.region(region).all_units();
+        let units = all.clone();
+        self.wait_until(move |state| !state.table[&units].iter().any(|unit| unit.usage.saving));
+        let ids = all.ids().filter(|&id| self.bytes_if_compacted(id).is_some());
         if let Some(error) = self.move_down(ids.map(|id| (id, Move::To(Tier::Compressed))).collect(), false) {
             self.unlocked(|| tracing::warn!(%error, "cannot compact KV; it stays as it is"));
         }

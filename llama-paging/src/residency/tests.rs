@@ -506,6 +506,7 @@ fn writing_behind_loses_no_write_and_ends_with_its_pager() {
             let evictions = in_background(engine, evict_twice);
             cache.converse();
             evictions.join().unwrap();
+            engine.prefetch(Pool::Total);
             engine.lock().wait_until(|state| state.table.iter().all(|(_, _, unit)| !unit.is_dirty()));
             cache.pass(|_| true).unwrap();
             engine.detach(true);
@@ -525,7 +526,7 @@ fn whatever_begins_during_the_survey_of_flash_goes_on_after_it() {
             let mut cache = Cache::new(engine);
             cache.pass(|_| true).unwrap();
             let model = Model::load(engine);
-            engine.evict_to(Pool::Total, 2 * BLOCK as u64).unwrap();
+            engine.evict(Pool::Total, 2 * BLOCK as u64).unwrap();
             engine.lock().wait_until(|state| {
                 state.staging.lent_bytes() == restore::SURVEY_STAGING || state.costs.flash_measured
             });

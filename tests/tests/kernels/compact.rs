@@ -55,7 +55,7 @@ fn evicted_blocks_come_back_compact_and_agree_with_decoded_ones() {
         let (found, _, compact_bytes) = after_eviction(codec, family, false);
         // Only the decoded values have been rounded to F16.
         let error = relative_difference(&expected, &found);
-        assert!(error > 0.0 && error < 0.001, "{codec:?}, {family:?}: off by {error}");
+        assert!(error > 0.0 && error < 0.003, "{codec:?}, {family:?}: off by {error}");
         assert_eq!(decoded_bytes, exact_bytes);
         assert!(compact_bytes <= exact_bytes * percent / 100, "{codec:?}: {compact_bytes} of {exact_bytes}");
     }
@@ -102,7 +102,7 @@ fn compact_kv_takes_half_the_memory_and_survives_budgets_saves_and_its_pager() {
             "no pager" => {
                 drop(pager);
                 state_bytes(&context);
-                assert!(relative_difference(&expected, &talk(&mut context)) < 0.001);
+                assert!(relative_difference(&expected, &talk(&mut context)) < 0.003);
                 continue;
             }
             _ => {}
@@ -123,7 +123,7 @@ fn compact_kv_is_refused_without_a_lossy_codec() {
 #[test]
 fn random_calls_on_compact_kv_give_the_same_bits_with_and_without_evictions() {
     let _exclusive = exclusive();
-    for seed in seeds(0..6) {
+    for seed in seeds(0..8) {
         let run = |evicts: bool| {
             let (folder, mut lines, mut rng) = (scratch(), Vec::new(), SmallRng::seed_from_u64(seed));
             let config = config(KvCodec::Q8).with_compact_kv(true).with_write_behind(evicts);

@@ -115,7 +115,7 @@ impl<'a> Bench<'a> {
         if !setup.store.exists() {
             self.conversation(&setup)?.call::<f64>(&Request::Commit)?;
         }
-        Ok(setup)
+        Ok(Setup { paging: Some(Paging { reads_ahead: true, ..paging }), ..setup })
     }
 
     pub fn repeat<T>(&mut self, mut sample: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {

@@ -114,6 +114,7 @@ pub(super) struct Plan {
     pub idle: Duration,
     pub repeats: u16,
     pub question: u32,
+    pub compact_kv: bool,
     pub peer: Option<PathBuf>,
 }
 
@@ -172,7 +173,7 @@ impl Plan {
         let pages = chosen(&args.pages, if cpu { &[Pages::Warm, Pages::Idle] } else { &[Pages::AsIs] });
         let idle = Duration::from_millis(args.idle_ms);
         let (device, question, peer) = (args.device.clone(), args.question, args.peer.clone());
-        Ok(Self { jobs, device, attention, points, pages, idle, repeats, question, peer })
+        Ok(Self { jobs, device, attention, points, pages, idle, repeats, question, compact_kv: args.compact_kv, peer })
     }
 
     /// The percentages kept at which a way is sampled.

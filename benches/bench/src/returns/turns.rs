@@ -121,7 +121,14 @@ impl Bench<'_> {
     /// Starts a pager and samples it before any eviction, since a lossy codec changes the cache.
     fn enter_pager(&mut self, Way { method, attention, codec, .. }: Way) -> Result<Kind> {
         let no_overlap = matches!(method, Method::Partial | Method::Serial);
-        let paging = Paging { codec, no_overlap, no_compressed_tier: method == Method::Partial, ..Paging::default() };
+        let compact_kv = self.plan.compact_kv && codec != Codec::Exact;
+        let paging = Paging {
+            codec,
+            compact_kv,
+            no_overlap,
+            no_compressed_tier: method == Method::Partial,
+            ..Paging::default()
+        };
         let mut worker = self.conversation(&self.setup(attention, Some(paging)))?;
         let held: Held = worker.call(&Request::Settle)?;
         let total = *self.results.weights_and_kv_bytes.get_or_insert(held.weights_and_kv);

@@ -51,12 +51,15 @@ impl Default for Loading {
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Paging {
     pub codec: Codec,
+    pub compact_kv: bool,
     pub no_overlap: bool,
     pub no_compressed_tier: bool,
     pub no_write_behind: bool,
     pub budget: Option<u64>,
     /// Keeps conversations in the store's folder.
     pub durable: bool,
+    /// Starts to read the saved conversation before it loads the model.
+    pub reads_ahead: bool,
     /// Runs a pressure monitor with this calm period.
     pub monitor: Option<Duration>,
 }

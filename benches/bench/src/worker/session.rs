@@ -64,6 +64,9 @@ fn serve_model(backend: &LlamaBackend, setup: &Setup, device: &Device) -> Result
     let driver_bytes = device.used_bytes();
     let start = Instant::now();
     let pager = setup.paging.map(|paging| Pager::new(pager_config(setup, paging))).transpose()?;
+    if let Some(pager) = pager.as_ref().filter(|_| setup.paging.is_some_and(|paging| paging.reads_ahead)) {
+        pager.conversations()?.prefetch(CONVERSATION)?;
+    }
     let monitor = pager.as_ref().zip(setup.paging.and_then(|paging| paging.monitor));
     let _monitor =
         monitor.map(|(pager, calm)| Monitor::start(pager, MonitorConfig::new().with_calm_period(calm))).transpose()?;
@@ -124,6 +127,7 @@ pub(super) fn pager_config(setup: &Setup, paging: Paging) -> PagerConfig {
     };
     let config = PagerConfig::new(&setup.store)
         .with_kv_codec(codec)
+        .with_compact_kv(paging.compact_kv)
         .with_block_attention(setup.attention == Attention::Block)
         .with_write_behind(!paging.no_write_behind)
         .with_overlap(!paging.no_overlap)

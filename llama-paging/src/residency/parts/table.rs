@@ -46,8 +46,8 @@ pub struct Entry {
     pub totals: Totals,
     /// Whether attention reads its blocks in their compact places, as far as is known.
     pub reads_compact: bool,
-    /// A block has come to be settled, resident and plain.
-    has_new_full_blocks: bool,
+    /// A resident block in its plain place has come to be settled, or to have a lossy copy.
+    has_blocks_to_compact: bool,
     units: Vec<Unit>,
     /// Pins on all of its experts at once, for steps that have yet to pick some.
     expert_pins: u32,
@@ -140,7 +140,7 @@ impl Entry {
             spare_bytes: 0,
             totals,
             reads_compact: true,
-            has_new_full_blocks: false,
+            has_blocks_to_compact: false,
             units,
             expert_pins: 0,
             pins: 0,
@@ -215,8 +215,8 @@ impl UnitTable {
     }
 
     /// Whether any of a region's blocks may have become fit for compacting since this was last asked.
-    pub fn take_new_full_blocks(&mut self, region: RegionId) -> bool {
-        std::mem::take(&mut self.regions.get_mut(&region).expect("a region in use").has_new_full_blocks)
+    pub fn take_blocks_to_compact(&mut self, region: RegionId) -> bool {
+        std::mem::take(&mut self.regions.get_mut(&region).expect("a region in use").has_blocks_to_compact)
     }
 
     pub fn model_files(&self) -> Vec<Arc<ModelFile>> {
@@ -246,9 +246,12 @@ impl UnitTable {
 
     pub fn update(&mut self, units: &Units, mut change: impl FnMut(&mut Unit)) {
         let mut totals = self.regions[&units.region].totals;
-        let (mut discarded, mut full_dirty_blocks, mut any_full) = (Vec::new(), 0, false);
+        let (mut discarded, mut full_dirty_blocks, mut any_to_compact) = (Vec::new(), 0, false);
         let is_due = |unit: &Unit| unit.is_settled() && unit.is_dirty();
-        let is_plain = |unit: &Unit| unit.is_settled() && unit.residence == Residence::Resident && !unit.is_compact;
+        let is_plain = |unit: &Unit| {
+            let may_be_lossy = if unit.degraded { unit.has_copy() } else { unit.is_settled() };
+            may_be_lossy && unit.residence == Residence::Resident && !unit.is_compact
+        };
         self.change(units, |region, index, unit| {
             let totals_of = |unit: &Unit| Totals::of(region.part(index, unit.is_compact), unit);
             let (before, blob, was_due, was_plain) = (totals_of(unit), unit.blob.clone(), is_due(unit), is_plain(unit));
@@ -256,12 +259,12 @@ impl UnitTable {
             totals = totals.plus(totals_of(unit)).minus(before);
             discarded.extend(blob.filter(|old| unit.blob.as_ref().is_none_or(|new| !Arc::ptr_eq(old, new))));
             full_dirty_blocks += u64::from(!was_due && is_due(unit));
-            any_full |= !was_plain && is_plain(unit);
+            any_to_compact |= !was_plain && is_plain(unit);
             region.compact.iter().for_each(|places| places.in_use[index].store(unit.is_compact, Relaxed));
         });
         let entry = self.regions.get_mut(&units.region).expect("a region in use");
         entry.totals = totals;
-        entry.has_new_full_blocks |= any_full;
+        entry.has_blocks_to_compact |= any_to_compact;
         self.discarded.extend(discarded);
         self.events.full_dirty_blocks += full_dirty_blocks;
     }
