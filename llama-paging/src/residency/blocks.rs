@@ -45,6 +45,7 @@ impl Guard<'_> {
 
 impl Engine {
     /// Takes note of how many cells of these blocks are in use, and of whether they are at an edge of a sequence.
+    /// A block may be named twice.
     pub fn set_cells(self: &Arc<Self>, blocks: impl Iterator<Item = (UnitId, u16, bool)>) {
         let (mut state, mut dead, mut regions) = (self.lock(), Vec::new(), BTreeSet::new());
         for (id, used, is_edge) in blocks {
@@ -55,6 +56,7 @@ impl Engine {
             dead.extend((used == 0 && state.table[id].residence != Residence::Empty).then_some(id));
         }
         dead.sort_unstable();
+        dead.dedup();
         state.empty_blocks(dead);
         regions.into_iter().for_each(|region| state.compact_filled_blocks(region));
     }
@@ -96,7 +98,10 @@ impl Engine {
     pub fn store_blocks(self: &Arc<Self>, blocks: &[UnitId]) -> Result<Vec<Option<Stored>>> {
         let (mut sorted, mut state) = (blocks.to_vec(), self.lock());
         sorted.sort_unstable();
-        state.write_out(sorted)?;
+        // Compacting a block takes its exact slot away, and may happen while the others are being written.
+        while state.settings.is_some() && sorted.iter().any(|&id| state.table[id].is_dirty()) {
+            state.write_out(sorted.clone())?;
+        }
         let stored =
             |&id: &UnitId| Some(Stored { slot: state.table[id].slot.clone()?, degraded: state.table[id].degraded });
         Ok(blocks.iter().map(stored).collect())

@@ -41,7 +41,7 @@ impl State {
     fn lossy_format(&self, id: UnitId) -> Option<Format> {
         let (codec, block, unit) = (self.config()?.kv_codec, self.table.part(id).kv()?, &self.table[id]);
         // Attention leans on the first tokens and the latest, and four bits are too few for them.
-        codec.lossy_format().filter(|_| block.is_f16 && unit.is_settled() && !unit.degraded)
+        codec.lossy_format().filter(|_| block.is_f16 && unit.is_settled() && !unit.degraded && !unit.is_out_of_range)
     }
 
     /// The format that a unit is likely to have in `tier`.
@@ -99,8 +99,9 @@ impl Mover<'_, '_> {
             released.extend((release && unit.is_committed()).then_some(id));
             blobs.extend(drop_blob.then_some(id));
         }
-        blobs.into_iter().for_each(|id| self.table.update(&id.alone(), |unit| unit.blob = None));
+        blobs.iter().for_each(|id| self.table.update(&id.alone(), |unit| unit.blob = None));
         self.release(&released);
+        self.choose_places(&blobs);
     }
 }
 
@@ -206,6 +207,8 @@ impl Guard<'_> {
 
     pub(super) fn run_copy_job(&mut self, ClaimedCopy { units, action, job }: ClaimedCopy) -> Result<()> {
         let staging = job.region.staging(units.range.clone());
+        let to_round: Vec<_> =
+            job.recipes.iter().map(|recipe| matches!(recipe, Recipe::Encode { lossy: Some(_), .. })).collect();
         let copies = self.unlocked(move || catch_panic(|| job.run()));
 
         // A blob is added to the books, and its unit's memory taken off them, in one turn.
@@ -213,6 +216,9 @@ impl Guard<'_> {
         mover.table.update_usage(&units, |usage| usage.saving = false);
         mover.staging.unreserve(staging);
         let outcome = copies.map(|copies| {
+            for (id, (copy, &to_round)) in units.ids().zip(copies.iter().zip(&to_round)) {
+                mover.table.update(&id.alone(), |unit| unit.is_out_of_range |= to_round && !copy.format().is_lossy());
+            }
             let unwanted: Vec<_> = units.ids().zip(copies).filter_map(|(id, copy)| mover.note_copy(id, copy)).collect();
             mover.finish_moves(&units.ids().map(|id| (id, action)).collect::<Vec<_>>());
             units.ids().filter(|_| action == Move::To(Tier::Compressed)).for_each(|id| mover.settle(id));

@@ -338,7 +338,7 @@ impl Cache {
     }
 
     fn set_cells(&self, used: u16) {
-        self.engine.set_cells(self.region.all_units().ids().map(|id| (id, used, false)));
+        self.engine.set_cells(self.region.all_units().ids().flat_map(|id| [(id, used, false); 2]));
     }
 
     fn clear(&mut self) {

@@ -227,7 +227,7 @@ impl Guard<'_> {
         // One that was made for another job may have more than this one needs, and lack some of what it does.
         match workspace.footprint() {
             0 => {}
-            kept if needed == 0 && kept <= bytes => {}
+            kept if needed == 0 && kept <= bytes && workspace.only_reads() => {}
             kept if self.has_staging_room(bytes + kept) => bytes += kept,
             _ => self.discard(std::mem::take(&mut workspace)),
         }

@@ -84,6 +84,11 @@ pub(crate) struct Workspace {
 }
 
 impl Workspace {
+    /// Whether it has no memory but what a read goes through.
+    pub fn only_reads(&self) -> bool {
+        self.made.0.is_none()
+    }
+
     pub fn footprint(&self) -> u64 {
         self.read.0.iter().chain(&self.made.0).map(Buffer::footprint).sum()
     }

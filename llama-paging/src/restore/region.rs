@@ -4,8 +4,9 @@ use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 use super::ModelFile;
-use crate::layout::{FRAME, Region};
+use crate::layout::{FRAME, Region, Run};
 use crate::memory::{Capabilities, Memory};
+use crate::os::io_alignment;
 
 /// What never changes about a paged buffer. Restore threads use it without the engine's lock.
 pub(crate) struct PagedRegion {
@@ -20,6 +21,8 @@ pub(crate) struct PagedRegion {
     pub fixed_bytes: u64,
     /// The most staging memory that one unit needs.
     pub largest_staging: u64,
+    /// It has weights, which all lie as far into a page as they do in their files, in memory that flash can fill.
+    reads_in_place: bool,
 }
 
 impl Deref for PagedRegion {
@@ -36,14 +39,22 @@ impl PagedRegion {
         let costs = steps.iter().map(|step| memory.commit_cost(&layout.extents(step.clone())));
         let (largest_step, fixed_bytes) = (costs.max().unwrap_or(0) + memory.resize_bytes(), memory.resident_bytes());
         let capabilities = memory.capabilities();
-        let mut region = Self { layout, memory, capabilities, files, largest_step, fixed_bytes, largest_staging: 0 };
+        let lines_up = |run: &Run| run.range.start % io_alignment() == run.file_offset as usize % io_alignment();
+        // The small tensors that come before the first unit are read only once.
+        let mut paged = layout
+            .runs
+            .iter()
+            .filter(|run| layout.parts.first().is_some_and(|part| run.range.end > part.extent.offset));
+        let reads_in_place = capabilities.reads_in_place && !layout.runs.is_empty() && paged.all(lines_up);
+        let mut region =
+            Self { layout, memory, capabilities, files, largest_step, fixed_bytes, largest_staging: 0, reads_in_place };
         region.largest_staging = (0..region.parts.len()).map(|unit| region.staging(unit..unit + 1)).max().unwrap_or(0);
         region
     }
 
     /// A bound on the memory that moving these units takes, beside their own.
     pub fn staging(&self, units: Range<usize>) -> u64 {
-        if !self.runs.is_empty() && self.capabilities.reads_in_place { 0 } else { 2 * self.bytes(units) }
+        if self.reads_in_place { 0 } else { 2 * self.bytes(units) }
     }
 
     /// Whether one job can take on the units from `first` to `next`, given that it can those before `next`.

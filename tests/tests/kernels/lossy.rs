@@ -75,3 +75,28 @@ fn q4_spares_the_ends_of_each_sequence_wherever_their_cells_are() {
     // The first sequence's third block is no longer its latest, and the second's still is.
     assert_eq!(add(0, 1), "=44=4==");
 }
+
+#[test]
+fn a_block_that_the_codec_refuses_stays_exact_and_is_not_tried_for_each_token() {
+    let _exclusive = exclusive();
+    let pager = Pager::new(pager_config().with_kv_codec(KvCodec::Q8).with_compact_kv(true)).unwrap();
+    let model = load(Spec::tiny(Family::Llama).with_shape(SHAPE));
+    let (mut context, folder) = (context(&model, flash_params(2048, true)), scratch());
+    decode(&mut context, &tokens(1, BLOCKS * BLOCK_TOKENS));
+    let path = folder.path().join("state");
+    context.state_seq_save_file(&path, 0, &[]).unwrap();
+    // The last value of all becomes 32768.
+    let file = std::fs::File::options().write(true).open(&path).unwrap();
+    write_at(&file, &0x7800u16.to_le_bytes(), file.metadata().unwrap().len() - 2);
+    drop(file);
+    context.clear_kv_cache();
+    context.state_seq_load_file(&path, 0, 1).unwrap();
+
+    let token = tokens(2, 1);
+    decode(&mut context, &token);
+    let stalled = pager.stats().stalled;
+    (0..3).for_each(|_| drop(decode(&mut context, &token)));
+    assert_eq!(pager.stats().stalled, stalled, "something was restored");
+    let tiers: Vec<_> = pager.memory_map().into_iter().flat_map(|layer| layer.blocks).collect();
+    assert_eq!(tiers[..BLOCKS], [Tier::Compressed; BLOCKS], "the keys are compact");
+}

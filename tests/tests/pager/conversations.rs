@@ -5,8 +5,10 @@ use std::path::Path;
 
 use llama_paging::context::params::{KvCacheType, LlamaContextParams};
 use llama_paging::token::LlamaToken;
-use llama_paging::{Pager, PagerConfig, PagerError, Tier};
+use llama_paging::{KvCodec, Pager, PagerConfig, PagerError, Tier};
 use llama_paging_tests::*;
+
+use crate::disk::{Disk, Kind};
 
 pub fn config(folder: &Path) -> PagerConfig {
     PagerConfig::new(folder.join("cache")).with_conversations(folder.join("chats")).with_trap(true)
@@ -327,4 +329,31 @@ fn a_prefetch_reads_the_kv_before_the_model_is_loaded_and_an_eviction_frees_it()
     // Only the question's rows of the embeddings are still to be read.
     assert!(pager.stats().bytes_read < read_before + stored / 4, "{:?}", pager.stats());
     assert_eq!(pager.stats().compressed_bytes, 0);
+}
+
+#[test]
+fn a_save_has_every_block_though_an_eviction_compacts_some_meanwhile() {
+    let _exclusive = exclusive();
+    let (folder, disk, params) = (scratch(), Disk::new(), || flash_params(1024, true));
+    save(&folder, llama(), params(), "exact", 900);
+    let config = config(folder.path()).with_kv_codec(KvCodec::Q8).with_block_attention(true).with_write_behind(false);
+    let (pager, model) = (Pager::new(config.with_file_system(disk.shared())).unwrap(), load(llama()));
+    let (conversations, mut context) = (pager.conversations().unwrap(), context(&model, params()));
+    conversations.resume(&mut context, 0, "exact").unwrap();
+    decode(&mut context, &tokens(1, 8));
+
+    let await_write = disk.slow_down(Kind::Write, std::time::Duration::from_millis(100));
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            await_write();
+            pager.evict_to(pager.stats().resident_bytes - 1).unwrap();
+            let stats = pager.stats();
+            pager.evict_to(stats.resident_bytes - stats.kv_bytes / 4).unwrap();
+            disk.heal();
+        });
+        conversations.save(&mut context, 0, "again", &[], b"").unwrap();
+    });
+    let expected = decode(&mut context, &tokens(2, 8));
+    conversations.resume(&mut context, 0, "again").unwrap();
+    assert!(relative_difference(&expected, &decode(&mut context, &tokens(2, 8))) < 0.01);
 }

@@ -57,6 +57,8 @@ pub struct Unit {
     pub blob: Option<Arc<Blob>>,
     /// It has been through a lossy codec, and must not go through one again.
     pub degraded: bool,
+    /// A lossy codec has refused its values.
+    pub is_out_of_range: bool,
     /// A block that was committed, and has not been written since.
     pub is_blank: bool,
     /// Cells in use, as of the last call's end.
@@ -118,5 +120,6 @@ impl Unit {
     /// It is about to be written, so its copies are out of date.
     pub fn drop_copies(&mut self) {
         (self.blob, self.slot, self.in_model_file, self.is_blank) = (None, None, false, false);
+        self.is_out_of_range = false;
     }
 }
