@@ -1,6 +1,6 @@
 // Flash attention through the block table. A work-group takes QUERIES queries of one KV head through
 // one split, 64 cells at a time: first an item to a key, then an item to eight elements of some values.
-#include "weights.cl"
+#include "cache.cl"
 #include "queries.cl"
 
 #define CELLS 64
@@ -41,10 +41,10 @@ KERNEL(CELLS) attention(Tensor q, Tensor k, Tensor v, Tensor mask, Plan plan) {
             visible |= bias[n] != -INFINITY;
             dots[n] = 0.0f;
         }
-        ulong key = visible ? row_at(k, start + id, kv_head, stream) : 0;
-        if (key != 0)
+        Rows keys = keys_at(k, start, kv_head, stream);
+        if (visible && keys.start != 0)
             for (uint s = 0; s < SLICES; s++) {
-                float8 elements = weights8(key, s * 8);
+                float8 elements = cached8(keys, id, s * 8);
 #pragma unroll
                 for (uint n = 0; n < QUERIES; n++) dots[n] = dot_add(elements, queries[n][s], dots[n]);
             }
@@ -72,11 +72,11 @@ KERNEL(CELLS) attention(Tensor q, Tensor k, Tensor v, Tensor mask, Plan plan) {
         float8 running[QUERIES];
 #pragma unroll
         for (uint n = 0; n < QUERIES; n++) running[n] = sums[n] * fades[n];
-        ulong values = share < SHARES ? row_at(v, start, kv_head, stream) : 0;
-        if (values != 0)
+        Rows values = values_at(v, start, kv_head, stream);
+        if (share < SHARES && values.start != 0)
             for (uint cell = share; cell < CELLS; cell += SHARES) {
                 if (!seen[cell]) continue;
-                float8 elements = weights8(values + cell * v.nb[1], slice * 8);
+                float8 elements = cached8(values, cell, slice * 8);
 #pragma unroll
                 for (uint n = 0; n < QUERIES; n++) running[n] = fma(elements, (float8)scores[n][cell], running[n]);
             }

@@ -15,14 +15,19 @@ INLINE uint value_slot(uint cell, uint piece) {
     return cell * PIECES + (piece ^ cell / 4 % 4 * 2);
 }
 
+// Rows that have to be converted pass through registers.
+INLINE void fetch(local uint4 *to, Rows rows, uint n, uint piece) {
+    if (rows.type == F16 && rows.start != 0) start_copy(to, rows.start + (n * rows.pitch + piece * 16));
+    else *to = cached_halves(rows, n, piece * 8);
+}
+
 KERNEL(256) attention_staged(Tensor q, Tensor k, Tensor v, Tensor mask, Plan plan) {
     local uint4 keys[2][STAGE * PIECES], values[2][STAGE * PIECES];
     uint id = get_local_id(0), kv_head = get_group_id(0) / plan.tiles;
     Warp w;
     begin(&w, q, mask, plan, get_group_id(0) % plan.tiles * 8 + id / 32, kv_head);
     uint first = get_group_id(1) * plan.split_tokens, last = min(first + plan.split_tokens, k.ne[1]);
-    uint k_pitch = k.nb[1], v_pitch = v.nb[1];
-    ulong key_block = 0, value_block = 0;
+    Rows key_block = keys_at(k, 0, kv_head, get_group_id(2)), value_block = values_at(v, 0, kv_head, get_group_id(2));
     uint4 next_bias[STAGE / 16];
 
     // Each turn starts the copy of one stage, and works on the one before.
@@ -35,18 +40,14 @@ KERNEL(256) attention_staged(Tensor q, Tensor k, Tensor v, Tensor mask, Plan pla
         uint filling = next / STAGE % 2;
         if (next < last) {
             if (next == first || next % BLOCK_TOKENS == 0) {
-                key_block = row_at(k, next / BLOCK_TOKENS * BLOCK_TOKENS, kv_head, get_group_id(2));
-                value_block = row_at(v, next / BLOCK_TOKENS * BLOCK_TOKENS, kv_head, get_group_id(2));
+                key_block = keys_at(k, next / BLOCK_TOKENS * BLOCK_TOKENS, kv_head, get_group_id(2));
+                value_block = values_at(v, next / BLOCK_TOKENS * BLOCK_TOKENS, kv_head, get_group_id(2));
             }
 #pragma unroll
             for (uint i = 0; i < COPIES; i++) {
                 uint cell = (i * 256 + id) / PIECES, piece = id % PIECES, row = next % BLOCK_TOKENS + cell;
-                ulong key = key_block + (row * k_pitch + piece * 16);
-                ulong value = value_block + (row * v_pitch + piece * 16);
-                if (key_block != 0) start_copy(&keys[filling][key_slot(cell, piece)], key);
-                else keys[filling][key_slot(cell, piece)] = 0;
-                if (value_block != 0) start_copy(&values[filling][value_slot(cell, piece)], value);
-                else values[filling][value_slot(cell, piece)] = 0;
+                fetch(&keys[filling][key_slot(cell, piece)], key_block, row, piece);
+                fetch(&values[filling][value_slot(cell, piece)], value_block, row, piece);
             }
 #pragma unroll
             for (uint step = 0; step < STAGE / 16; step++) next_bias[step] = mask_at(&w, next + 16 * step);

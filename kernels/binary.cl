@@ -1,10 +1,10 @@
-// out = a + b or a * b, with b repeated to a's shape.
+// out = a + b, a * b or a / b, with b repeated to a's shape.
 #include "runs.cl"
 
-KERNEL(ITEMS) binary(Tensor a, Tensor b, Tensor out, uint multiply) {
+KERNEL(ITEMS) binary(Tensor a, Tensor b, Tensor out, uint operation) {
     uint4 at = my_run(out);
     if (at.w >= out.ne[3]) return;
     float8 left = load_run(a, at, out.ne[0]);
     float8 right = load_run(b, (uint4)(at.x, at.y % b.ne[1], at.z % b.ne[2], at.w % b.ne[3]), out.ne[0]);
-    store_run(out, at, multiply ? left * right : left + right);
+    store_run(out, at, operation == 0 ? left + right : operation == 1 ? left * right : left / right);
 }

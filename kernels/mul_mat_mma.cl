@@ -8,16 +8,9 @@
 #define LINES (256 / PIECES)     // that the work-group loads at once
 #define LOADS (64 / LINES)
 
-INLINE uint4 halves(ulong row, uint k) {
-#if TYPE == F16
-    return *GLOBAL(const uint4, row + k * 2);
-#else
-    return pack8(weights8(row, k));
-#endif
-}
-
-KERNEL(256) mul_mat_mma(Tensor w, Tensor x, Tensor addend, Tensor out) {
+KERNEL(256) mul_mat_mma(Tensor w, Tensor x, Tensor addend, Tensor out, Routes routes) {
     local uint4 weights[64 * PITCH], inputs[64 * PITCH];
+    if (is_unused(routes)) return;
     uint id = get_local_id(0), line = id / PIECES, piece = id % PIECES;
     uint first_row = get_group_id(0) * 64, first_column = get_group_id(1) * 64;
     // A warp has 32 rows by 16 columns.
@@ -28,10 +21,10 @@ KERNEL(256) mul_mat_mma(Tensor w, Tensor x, Tensor addend, Tensor out) {
     float8 b[LOADS];
 #pragma unroll
     for (uint i = 0; i < LOADS; i++) {
-        rows[i] = w.address + min(first_row + line + i * LINES, w.ne[1] - 1) * w.nb[1];
-        columns[i] = x.address + min(first_column + line + i * LINES, x.ne[1] - 1) * x.nb[1];
+        rows[i] = weight_row(w, x, routes, first_row + line + i * LINES);
+        columns[i] = input_column(x, routes, first_column + line + i * LINES);
         b[i] = aligned8(columns[i] + piece * 32);
-        a[i] = halves(rows[i], piece * 8);
+        a[i] = halves8(TYPE, rows[i], piece * 8);
     }
     float4 sums[4] = {(float4)0.0f, (float4)0.0f, (float4)0.0f, (float4)0.0f};
     for (uint k = piece * 8 + TERMS; k < x.ne[0] + TERMS; k += TERMS) {
@@ -45,7 +38,7 @@ KERNEL(256) mul_mat_mma(Tensor w, Tensor x, Tensor addend, Tensor out) {
 #pragma unroll
             for (uint i = 0; i < LOADS; i++) b[i] = aligned8(columns[i] + k * 4);
 #pragma unroll
-            for (uint i = 0; i < LOADS; i++) a[i] = halves(rows[i], k);
+            for (uint i = 0; i < LOADS; i++) a[i] = halves8(TYPE, rows[i], k);
         }
 #pragma unroll
         for (uint p = 0; p < PIECES; p += 4)
@@ -60,9 +53,9 @@ KERNEL(256) mul_mat_mma(Tensor w, Tensor x, Tensor addend, Tensor out) {
 #pragma unroll
     for (uint i = 0; i < 4; i++) {
         uint row = first_row + my_row + i / 2 * 16, column = first_column + my_column + i % 2 * 8 + 2 * t;
-        put(out, addend, row, column, sums[i].x);
-        put(out, addend, row, column + 1, sums[i].y);
-        put(out, addend, row + 8, column, sums[i].z);
-        put(out, addend, row + 8, column + 1, sums[i].w);
+        put(out, addend, routes, row, column, sums[i].x);
+        put(out, addend, routes, row, column + 1, sums[i].y);
+        put(out, addend, routes, row + 8, column, sums[i].z);
+        put(out, addend, routes, row + 8, column + 1, sums[i].w);
     }
 }

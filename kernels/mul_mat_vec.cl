@@ -4,13 +4,13 @@
 #include "team.cl"
 #include "activation.cl"
 
-INLINE void partial_dots(ulong row, Tensor x, float *totals) {
+INLINE void partial_dots(ulong row, Tensor x, Routes routes, float *totals) {
     Dot sums[COLUMNS];
     ulong columns[COLUMNS];
 #pragma unroll
     for (uint c = 0; c < COLUMNS; c++) {
         sums[c] = 0.0f;
-        columns[c] = input_column(x, get_group_id(1) * COLUMNS + c);
+        columns[c] = input_column(x, routes, get_group_id(1) * COLUMNS + c);
     }
     uint width = row != 0 ? x.ne[0] : 0;
 #if COLUMNS == 1
@@ -40,14 +40,14 @@ INLINE void gather(float *totals, local float *shared) {
 #endif
 }
 
-KERNEL(ITEMS) mul_mat_vec(Tensor w, Tensor x, Tensor addend, Tensor out, Tensor gate, uint function) {
+KERNEL(ITEMS) mul_mat_vec(Tensor w, Tensor x, Tensor addend, Tensor out, Routes routes, Tensor gate, uint function) {
     local float shared[(1 + GATED) * COLUMNS * ITEMS];
     uint row = get_global_id(0) / TEAM;
     float totals[COLUMNS];
-    partial_dots(weight_row(w, x, row), x, totals);
+    partial_dots(weight_row(w, x, routes, row), x, routes, totals);
 #if GATED
     float gates[8] = {0.0f};
-    partial_dots(weight_row(gate, x, row), x, gates);
+    partial_dots(weight_row(gate, x, routes, row), x, routes, gates);
     gather(gates, shared + COLUMNS * ITEMS);
 #endif
     gather(totals, shared);
@@ -58,5 +58,5 @@ KERNEL(ITEMS) mul_mat_vec(Tensor w, Tensor x, Tensor addend, Tensor out, Tensor 
     for (uint c = 0; c < COLUMNS; c++) totals[c] *= gates[c];
 #endif
 #pragma unroll
-    for (uint c = 0; c < COLUMNS; c++) put(out, addend, row, get_group_id(1) * COLUMNS + c, totals[c]);
+    for (uint c = 0; c < COLUMNS; c++) put(out, addend, routes, row, get_group_id(1) * COLUMNS + c, totals[c]);
 }

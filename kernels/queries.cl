@@ -5,6 +5,8 @@
 // differences from -INFINITY, those from it are finite.
 #define NO_SCORE (-1e30f)
 
+#define HIDDEN 0xfc00fc00u // two halves of minus infinity, in a mask
+
 // A split leaves, for each query: HEAD weighted sums, its top score, its sum of weights, and padding.
 #define PARTIAL (HEAD + 4)
 
@@ -43,13 +45,18 @@ INLINE float score_of(float product, float mask, Plan plan) {
     return (scaled + mask) * M_LOG2E_F;
 }
 
+INLINE float4 scores_of(float4 products, float4 masks, Plan plan) {
+    return (float4)(score_of(products.x, masks.x, plan), score_of(products.y, masks.y, plan),
+                    score_of(products.z, masks.z, plan), score_of(products.w, masks.w, plan));
+}
+
 // A query that sees nothing gives zeros.
 INLINE float reciprocal(float weight) {
     return weight > 0.0f ? 1.0f / weight : 0.0f;
 }
 
-// Stores elements `first` to `first` + 7 of a query's result for one split.
-INLINE void finish(Plan plan, Query query, uint split, uint first, float8 sums, float top, float weight) {
+// Stores elements `first` to `first` + 3 of a query's result for one split.
+INLINE void finish4(Plan plan, Query query, uint split, uint first, float4 sums, float top, float weight) {
     if (!query.real) return;
     global float4 *to;
     if (plan.splits == 1) {
@@ -59,6 +66,10 @@ INLINE void finish(Plan plan, Query query, uint split, uint first, float8 sums, 
         to = GLOBAL(float4, plan.partials) + ((size_t)query.index * plan.splits + split) * (PARTIAL / 4);
         if (first == 0) to[HEAD / 4] = (float4)(top, weight, 0.0f, 0.0f);
     }
-    to[first / 4] = sums.lo;
-    to[first / 4 + 1] = sums.hi;
+    to[first / 4] = sums;
+}
+
+INLINE void finish(Plan plan, Query query, uint split, uint first, float8 sums, float top, float weight) {
+    finish4(plan, query, split, first, sums.lo, top, weight);
+    finish4(plan, query, split, first + 4, sums.hi, top, weight);
 }

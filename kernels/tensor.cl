@@ -36,6 +36,11 @@ INLINE uint4 nth_row(Tensor t, uint n) {
     return (uint4)(0, n - plane * t.ne[1], plane % t.ne[2], plane / t.ne[2]);
 }
 
+// The row that SET_ROWS sends row `at` to. The low word serves for 32-bit and 64-bit indices alike.
+INLINE uint index_of(Tensor indices, uint4 at) {
+    return *GLOBAL(const uint, row_at(indices, at.z % indices.ne[1], at.w % indices.ne[2], 0) + at.y * indices.nb[0]);
+}
+
 INLINE float load(Tensor t, ulong row, uint i) {
     ulong address = row + i * t.nb[0];
     return t.is_half ? vload_half(0, GLOBAL(const half, address)) : *GLOBAL(const float, address);

@@ -1,12 +1,13 @@
-// out = x * scale + bias, or f(x), times `up` if there is one. Serves scale, activations and gated units.
+// out = x * a + b, x kept between a and b, or f(x), times `up` if there is one. Serves scale, clamp, activations and
+// gated units.
 #include "runs.cl"
 #include "activation.cl"
 
-KERNEL(ITEMS) unary(Tensor x, Tensor up, Tensor out, uint function, float scale, float bias) {
+KERNEL(ITEMS) unary(Tensor x, Tensor up, Tensor out, uint function, float a, float b) {
     uint4 at = my_run(out);
     if (at.w >= out.ne[3]) return;
     float8 values = load_run(x, at, out.ne[0]);
-    values = activate(function == 0 ? fma(values, scale, bias) : values, function);
+    values = function == 0 ? fma(values, a, b) : function == 6 ? fmax(fmin(values, b), a) : activate(values, function);
     if (up.address != 0) values *= load_run(up, at, out.ne[0]);
     store_run(out, at, values);
 }

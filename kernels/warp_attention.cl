@@ -1,10 +1,10 @@
 // Flash attention on NVIDIA's matrix units, for one warp: 16 queries against 16 cells at a time. The order
 // of terms in `mma` is chosen so that a lane's fragments are whole 16-byte pieces of the cache's rows.
+#include "cache.cl"
 #include "queries.cl"
 
 // Elements of a value that one warp sums. Two warps share a head of 256, for want of registers.
 #define WIDTH (HEAD % 128 == 0 ? 128 : 64)
-#define HIDDEN 0xfc00fc00u // two halves of minus infinity
 
 #define G ((uint)get_local_id(0) % 32 / 4)
 #define T ((uint)get_local_id(0) % 4)
@@ -54,12 +54,6 @@ INLINE bool any_visible(uint4 bias) {
     return any_lane(bias.x != HIDDEN || bias.y != HIDDEN || bias.z != HIDDEN || bias.w != HIDDEN);
 }
 
-INLINE float4 scores_of(float4 products, uint2 bias, Plan plan) {
-    float2 a = unpack2(bias.x), b = unpack2(bias.y);
-    return (float4)(score_of(products.x, a.x, plan), score_of(products.y, a.y, plan), score_of(products.z, b.x, plan),
-                    score_of(products.w, b.y, plan));
-}
-
 INLINE float largest(float4 v) {
     return fmax(fmax(v.x, v.y), fmax(v.z, v.w));
 }
@@ -86,8 +80,8 @@ INLINE void attend(Warp *w, const Cells *cells, uint4 bias, Plan plan) {
         early = mma32(w->q_upper[c], w->q_lower[c], cells->keys[0][c], early);
         late = mma32(w->q_upper[c], w->q_lower[c], cells->keys[1][c], late);
     }
-    float4 a = scores_of((float4)(early.xy, late.xy), bias.xy, plan);
-    float4 b = scores_of((float4)(early.zw, late.zw), bias.zw, plan);
+    float4 a = scores_of((float4)(early.xy, late.xy), (float4)(unpack2(bias.x), unpack2(bias.y)), plan);
+    float4 b = scores_of((float4)(early.zw, late.zw), (float4)(unpack2(bias.z), unpack2(bias.w)), plan);
     float2 top = fmax((float2)(largest(a), largest(b)), w->top);
     if (any_lane(top.x != w->top.x || top.y != w->top.y)) {
         top = (float2)(row_top(top.x), row_top(top.y));

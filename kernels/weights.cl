@@ -1,4 +1,4 @@
-// Reads weights in their GGUF layout. TYPE is ggml's number for the element type.
+// Reads weights and cached rows in ggml's layouts. A type is ggml's number, as a constant. TYPE is the weights'.
 
 #define F32 0
 #define F16 1
@@ -36,49 +36,65 @@ INLINE float2 group_scale(ulong block, uint group) {
 }
 
 // Elements k to k + 7 of a row, where k is a multiple of eight.
-INLINE float8 weights8(ulong row, uint k) {
-#if TYPE == F32
-    return aligned8(row + k * 4);
-#elif TYPE == F16 && NVIDIA
-    uint4 bits = *GLOBAL(const uint4, row + k * 2);
-    return (float8)(unpack2(bits.x), unpack2(bits.y), unpack2(bits.z), unpack2(bits.w));
-#elif TYPE == F16
-    return vloada_half8(0, GLOBAL(const half, row + k * 2));
-#elif TYPE == BF16
-    return as_float8(convert_uint8(*GLOBAL(const ushort8, row + k * 2)) << 16);
-#elif TYPE == Q8_0
-    ulong block = row + k / 32 * 34;
-    return convert_float8(as_char8(eight_bytes(block + 2 + k % 32))) * half_at(block);
-#elif TYPE == Q4_0
-    ulong block = row + k / 32 * 18;
-    uint2 low = (eight_bytes(block + 2 + k % 16) >> (k & 16) / 4) & NIBBLES;
-    return (widen(low) - 8.0f) * half_at(block);
-#elif TYPE == Q5_0
-    ulong block = row + k / 32 * 22;
-    uint2 low = (eight_bytes(block + 6 + k % 16) >> (k & 16) / 4) & NIBBLES;
-    uint fifth = *GLOBAL(const uchar, block + 2 + k % 32 / 8);
-    // The product puts each of four bits at the bottom of its own byte.
-    uint2 high = ((uint2)(fifth & 15, fifth >> 4) * 0x00204081u) & 0x01010101u;
-    return (widen(low | high << 4) - 16.0f) * half_at(block);
-#elif TYPE == Q4_K || TYPE == Q5_K
-    const uint nibbles_at = TYPE == Q4_K ? 16 : 48;
-    ulong block = row + k / 256 * (nibbles_at + 128);
-    uint group = k % 256 / 32;
-    uint2 bits = (*GLOBAL(const uint2, block + nibbles_at + group / 2 * 32 + k % 32) >> group % 2 * 4) & NIBBLES;
-#if TYPE == Q5_K
-    bits |= ((*GLOBAL(const uint2, block + 16 + k % 32) >> group) & 0x01010101u) << 4;
+INLINE float8 elements8(uint type, ulong row, uint k) {
+    switch (type) {
+    case F32:
+        return aligned8(row + k * 4);
+    case F16: {
+#if NVIDIA
+        uint4 bits = *GLOBAL(const uint4, row + k * 2);
+        return (float8)(unpack2(bits.x), unpack2(bits.y), unpack2(bits.z), unpack2(bits.w));
+#else
+        return vloada_half8(0, GLOBAL(const half, row + k * 2));
 #endif
-    float2 scale = group_scale(block, group);
-    return fma(widen(bits), (float8)scale.x, (float8)scale.y);
-#elif TYPE == Q6_K
-    ulong block = row + k / 256 * 210;
-    uint side = k % 256 / 128, quarter = k % 128 / 32;
-    uint2 low = (eight_bytes(block + side * 64 + k % 64) >> quarter / 2 * 4) & NIBBLES;
-    uint2 high = (eight_bytes(block + 128 + side * 32 + k % 32) >> quarter * 2) & 0x03030303u;
-    float scale = half_at(block + 208) * *GLOBAL(const char, block + 192 + k % 256 / 16);
-    return (widen(low | high << 4) - 32.0f) * scale;
-#endif
+    }
+    case BF16:
+        return as_float8(convert_uint8(*GLOBAL(const ushort8, row + k * 2)) << 16);
+    case Q8_0: {
+        ulong block = row + k / 32 * 34;
+        return convert_float8(as_char8(eight_bytes(block + 2 + k % 32))) * half_at(block);
+    }
+    case Q4_0: {
+        ulong block = row + k / 32 * 18;
+        uint2 low = (eight_bytes(block + 2 + k % 16) >> (k & 16) / 4) & NIBBLES;
+        return (widen(low) - 8.0f) * half_at(block);
+    }
+    case Q5_0: {
+        ulong block = row + k / 32 * 22;
+        uint2 low = (eight_bytes(block + 6 + k % 16) >> (k & 16) / 4) & NIBBLES;
+        uint fifth = *GLOBAL(const uchar, block + 2 + k % 32 / 8);
+        // The product puts each of four bits at the bottom of its own byte.
+        uint2 high = ((uint2)(fifth & 15, fifth >> 4) * 0x00204081u) & 0x01010101u;
+        return (widen(low | high << 4) - 16.0f) * half_at(block);
+    }
+    case Q4_K:
+    case Q5_K: {
+        uint nibbles_at = type == Q4_K ? 16 : 48, group = k % 256 / 32;
+        ulong block = row + k / 256 * (nibbles_at + 128);
+        uint2 bits = (*GLOBAL(const uint2, block + nibbles_at + group / 2 * 32 + k % 32) >> group % 2 * 4) & NIBBLES;
+        if (type == Q5_K) bits |= ((*GLOBAL(const uint2, block + 16 + k % 32) >> group) & 0x01010101u) << 4;
+        float2 scale = group_scale(block, group);
+        return fma(widen(bits), (float8)scale.x, (float8)scale.y);
+    }
+    default: { // Q6_K
+        ulong block = row + k / 256 * 210;
+        uint side = k % 256 / 128, quarter = k % 128 / 32;
+        uint2 low = (eight_bytes(block + side * 64 + k % 64) >> quarter / 2 * 4) & NIBBLES;
+        uint2 high = (eight_bytes(block + 128 + side * 32 + k % 32) >> quarter * 2) & 0x03030303u;
+        float scale = half_at(block + 208) * *GLOBAL(const char, block + 192 + k % 256 / 16);
+        return (widen(low | high << 4) - 32.0f) * scale;
+    }
+    }
 }
+
+#define weights8(row, k) elements8(TYPE, row, k)
+
+#if NVIDIA
+// The same elements as halves, for the matrix units.
+INLINE uint4 halves8(uint type, ulong row, uint k) {
+    return type == F16 ? *GLOBAL(const uint4, row + k * 2) : pack8(elements8(type, row, k));
+}
+#endif
 
 INLINE float sum8(float8 v) {
     float4 four = v.lo + v.hi;

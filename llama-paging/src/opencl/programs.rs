@@ -13,7 +13,7 @@ use super::error::{OpenClError, Result};
 use super::tuning::Style;
 use crate::sync::lock;
 
-const MAX_CONSTANTS: usize = 5;
+const MAX_CONSTANTS: usize = 8;
 
 /// A kernel, with the constants that it is compiled for.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -28,6 +28,13 @@ impl Variant {
     pub fn new(name: &'static str, constants: &[(&'static str, usize)]) -> Self {
         debug_assert!(constants.len() <= MAX_CONSTANTS);
         Self { file: name, name, constants: std::array::from_fn(|index| constants.get(index).copied()) }
+    }
+
+    /// The same with one more constant.
+    pub fn with(mut self, name: &'static str, value: usize) -> Self {
+        *self.constants.iter_mut().find(|constant| constant.is_none()).expect("there is room for a constant") =
+            Some((name, value));
+        self
     }
 
     pub fn in_file(self, file: &'static str) -> Self {

@@ -9,6 +9,8 @@ pub(super) const MIN_GROUP: usize = 64;
 const MIN_LOCAL_BYTES: u64 = 12 << 10;
 /// What the tiled matrix product needs.
 const TILE_LOCAL_BYTES: u64 = 17 << 10;
+/// What tiled attention needs.
+const ATTENTION_TILE_LOCAL_BYTES: u64 = 25 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Style {
@@ -26,6 +28,7 @@ pub(super) struct Tuning {
     /// The size of a work-group, where a kernel leaves it open and can run so many items.
     pub items: usize,
     pub has_tiles: bool,
+    pub has_attention_tiles: bool,
     pub compute_units: usize,
     /// The driver rounds large allocations up to a multiple of this.
     pub granule: usize,
@@ -43,6 +46,7 @@ impl Tuning {
             style,
             items: if facts.group_items >= 128 { 128 } else { MIN_GROUP },
             has_tiles: facts.group_items >= 256 && facts.local_bytes >= TILE_LOCAL_BYTES,
+            has_attention_tiles: facts.group_items >= 256 && facts.local_bytes >= ATTENTION_TILE_LOCAL_BYTES,
             compute_units: facts.compute_units,
             granule: if facts.nvidia_generation > 0 { 2 << 20 } else { io_alignment() },
         }

@@ -9,6 +9,7 @@ mod sequences;
 
 use std::path::Path;
 
+use llama_paging::context::params::{KvCacheType, LlamaContextParams};
 use llama_paging::model::LlamaModel;
 use llama_paging::model::params::LlamaModelParams;
 use llama_paging::opencl::{self, Device, Options};
@@ -24,6 +25,10 @@ fn device() -> Device {
 /// That device, and the same with plain buffers, as on a discrete card.
 fn both_kinds() -> [Device; 2] {
     [device(), opencl::enable_with(&Options::new().with_plain_buffers(true)).expect("plain buffers work")]
+}
+
+fn quantised(params: LlamaContextParams, cache: KvCacheType) -> LlamaContextParams {
+    params.with_type_k(cache).with_type_v(cache)
 }
 
 fn load_on(device: Device, path: impl AsRef<Path>) -> LlamaModel {

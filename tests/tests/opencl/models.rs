@@ -11,7 +11,7 @@ use llama_paging::opencl::OpenClError;
 use llama_paging_models::{Family, Shape, Spec, Weights};
 use llama_paging_tests::*;
 
-use crate::{assert_close, device, load_on};
+use crate::{assert_close, device, load_on, quantised};
 
 /// The logits of a prefill, a question and one token. The tokens are fixed, so that a near tie cannot part two runs.
 fn logits(model: &LlamaModel, params: LlamaContextParams) -> Vec<f32> {
@@ -52,9 +52,9 @@ fn dense_families_agree_with_the_cpu() {
 }
 
 #[test]
-fn dense_families_run_every_layer_on_the_device() {
+fn these_families_run_every_layer_on_the_device() {
     let _exclusive = exclusive();
-    for family in [Family::Llama, Family::Qwen2, Family::Qwen3, Family::Exaone4, Family::Gemma3] {
+    for family in [Family::Llama, Family::Qwen2, Family::Qwen3, Family::Exaone4, Family::Gemma3, Family::Qwen3Moe] {
         let model = load_on(device(), model_path(Spec::tiny(family)));
         let mut context = context(&model, context_params(256));
         let kernels = device().profile(|| drop(decode(&mut context, &tokens(0, 1))));
@@ -78,9 +78,24 @@ fn quantised_weights_agree_with_the_cpu() {
 #[test]
 fn operations_without_a_kernel_go_to_the_cpu() {
     let _exclusive = exclusive();
-    for family in [Family::Qwen3Moe, Family::Lfm2, Family::DeepSeek2] {
+    for family in [Family::Lfm2, Family::DeepSeek2] {
         compare(Spec::tiny(family), &context_params(512), 0.05);
     }
+}
+
+#[test]
+fn a_mixture_of_experts_agrees_with_the_cpu() {
+    let _exclusive = exclusive();
+    compare(Spec::tiny(Family::Qwen3Moe), &context_params(512), 0.01);
+}
+
+#[test]
+fn quantised_caches_agree_with_the_cpu() {
+    let _exclusive = exclusive();
+    // A value that rounds the other way moves by a whole step.
+    compare(Spec::tiny(Family::Qwen3), &quantised(context_params(512), KvCacheType::Q8_0), 0.02);
+    compare(Spec::tiny(Family::Qwen3), &quantised(context_params(512), KvCacheType::Q4_0), 0.08);
+    compare(Spec::tiny(Family::Qwen3), &flash_params(512, false).with_type_k(KvCacheType::Q8_0), 0.02);
 }
 
 #[test]

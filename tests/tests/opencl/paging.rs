@@ -1,13 +1,13 @@
 //! Eviction and return on the device. The reference is always the same device with no pager.
 
-use llama_paging::context::params::LlamaContextParams;
+use llama_paging::context::params::{KvCacheType, LlamaContextParams};
 use llama_paging::model::LlamaModel;
 use llama_paging::opencl::{self, Device, DeviceInfo, Options};
 use llama_paging::{KvCodec, Pager};
 use llama_paging_tests::*;
 
 use crate::sequences::rearrange;
-use crate::{assert_close, both_kinds, device, load_on};
+use crate::{assert_close, both_kinds, device, load_on, quantised};
 
 /// Evicts to 0, 25, 50 and 75% in turn, and checks that the device got the memory back.
 fn evictor(pager: &Pager, device: Device) -> impl FnMut() {
@@ -91,6 +91,14 @@ fn both_kinds_of_memory_return_bit_for_bit() {
 }
 
 #[test]
+fn experts_and_quantised_caches_return_bit_for_bit() {
+    let _exclusive = exclusive();
+    for (device, cache) in both_kinds().into_iter().zip([KvCacheType::Q8_0, KvCacheType::Q4_0]) {
+        survives_eviction(device, Spec::tiny(Family::Qwen3Moe), &quantised(context_params(1024), cache));
+    }
+}
+
+#[test]
 fn a_phone_gpus_kernels_return_bit_for_bit() {
     let _exclusive = exclusive();
     let device = opencl::enable_with(&Options::new().with_portable_kernels(true)).unwrap();
@@ -101,12 +109,12 @@ fn a_phone_gpus_kernels_return_bit_for_bit() {
 fn shift_copy_and_state_work_on_evicted_blocks() {
     let _exclusive = exclusive();
     let path = model_path(Spec::tiny(Family::Qwen3));
-    for device in both_kinds() {
-        for unified in [false, true] {
-            let expected = rearrange(&load_on(device, &path), unified, || ());
+    for (device, small) in both_kinds().into_iter().zip([(true, KvCacheType::Q4_0), (false, KvCacheType::Q8_0)]) {
+        for cache in [(false, KvCacheType::F16), (true, KvCacheType::F16), small] {
+            let expected = rearrange(&load_on(device, &path), cache, || ());
             let pager = pager();
-            let actual = rearrange(&load_on(device, &path), unified, || drop(pager.evict_to(0).unwrap()));
-            assert_identical(&expected, &actual, format_args!("unified: {unified}"));
+            let actual = rearrange(&load_on(device, &path), cache, || drop(pager.evict_to(0).unwrap()));
+            assert_identical(&expected, &actual, format_args!("{cache:?}"));
         }
     }
 }
@@ -114,9 +122,9 @@ fn shift_copy_and_state_work_on_evicted_blocks() {
 #[test]
 fn a_budget_below_the_working_set_streams_layers_through_the_device() {
     let _exclusive = exclusive();
-    let spec = Spec::tiny(Family::Llama).with_shape(Shape { layers: 32, ..Shape::TINY });
-    let params = context_params(512).with_n_ubatch(64);
-    for device in both_kinds() {
+    let (params, [shared, plain]) = (context_params(512).with_n_ubatch(64), both_kinds());
+    for (device, family) in [(shared, Family::Llama), (plain, Family::Llama), (plain, Family::Qwen3Moe)] {
+        let spec = Spec::tiny(family).with_shape(Shape { layers: 32, ..Shape::TINY });
         let expected = talk(&load_on(device, model_path(spec)), &params, 100, || ());
         let pager = pager();
         let model = load_on(device, model_path(spec));

@@ -1,14 +1,15 @@
 //! Context shift, sequence copy and saved state on the device.
 
+use llama_paging::context::params::KvCacheType;
 use llama_paging::model::LlamaModel;
 use llama_paging_models::{Family, Spec};
 use llama_paging_tests::*;
 
-use crate::{assert_close, both_kinds, load_on};
+use crate::{assert_close, both_kinds, load_on, quantised};
 
 /// Uses everything that touches the cache outside a decode, calling `between` before each. Returns all logits.
-pub fn rearrange(model: &LlamaModel, unified: bool, mut between: impl FnMut()) -> Vec<f32> {
-    let params = context_params(1024).with_n_seq_max(2).with_kv_unified(unified);
+pub fn rearrange(model: &LlamaModel, (unified, cache): (bool, KvCacheType), mut between: impl FnMut()) -> Vec<f32> {
+    let params = quantised(context_params(1024), cache).with_n_seq_max(2).with_kv_unified(unified);
     let mut context = context(model, params.clone());
     let mut all = decode(&mut context, &tokens(1, 300));
 
@@ -38,8 +39,15 @@ pub fn rearrange(model: &LlamaModel, unified: bool, mut between: impl FnMut()) -
 fn shift_copy_and_state_agree_with_the_cpu() {
     let _exclusive = exclusive();
     let spec = Spec::tiny(Family::Qwen3);
-    for (device, unified) in both_kinds().into_iter().zip([false, true]) {
-        let on_device = rearrange(&load_on(device, model_path(spec)), unified, || ());
-        assert_close(&rearrange(&load(spec), unified, || ()), &on_device, 0.01, format_args!("unified: {unified}"));
+    let [shared, plain] = both_kinds();
+    let cases = [
+        (shared, (false, KvCacheType::F16), 0.01),
+        (plain, (true, KvCacheType::F16), 0.01),
+        (plain, (false, KvCacheType::Q8_0), 0.02),
+        (shared, (true, KvCacheType::Q4_0), 0.08),
+    ];
+    for (device, cache, share) in cases {
+        let on_device = rearrange(&load_on(device, model_path(spec)), cache, || ());
+        assert_close(&rearrange(&load(spec), cache, || ()), &on_device, share, format_args!("{cache:?}"));
     }
 }

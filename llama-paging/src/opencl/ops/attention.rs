@@ -53,7 +53,7 @@ impl<'a> Attention<'a> {
         let (q, k, v, mask) = (out.source(0)?, out.source(1)?, out.source(2)?, out.source(3));
         let (has_alibi, has_sinks) = (out.float_parameter(1) != 0.0, out.source(4).is_some());
         let readable = q.type_ == GGML_TYPE_F32 && [q, k, v].into_iter().all(is_readable);
-        let alike = k.type_ == v.type_ && k.ne == v.ne && k.ne[3] == q.ne[3] && k.ne[0] <= 256 && k.ne[1] > 0;
+        let alike = k.ne == v.ne && k.ne[3] == q.ne[3] && k.ne[0] <= 256 && k.ne[1] > 0;
         let mask_fits = mask.is_none_or(|mask| {
             mask.type_ == GGML_TYPE_F16
                 && mask.has_dense_rows()
@@ -65,11 +65,18 @@ impl<'a> Attention<'a> {
 
     fn divide(&self, lane: &Lane, queries: usize) -> Result<Division> {
         let ([head, cells, ..], tuning) = (self.k.shape(), &lane.gpu.tuning);
-        let constants = [("HEAD", head), ("CAPPED", (self.out.float_parameter(2) != 0.0).into())];
-        let suits_matrix_units = self.k.type_ == GGML_TYPE_F16
-            && matches!(head, 64 | 128 | 256)
-            && cells.is_multiple_of(16)
-            && self.mask.is_none_or(|mask| mask.is_aligned(8));
+        let constants = [
+            ("HEAD", head),
+            ("CAPPED", (self.out.float_parameter(2) != 0.0).into()),
+            ("KEY_TYPE", self.k.type_ as usize),
+            ("VALUE_TYPE", self.v.type_ as usize),
+        ];
+        let is_mask_aligned = self.mask.is_none_or(|mask| mask.is_aligned(8));
+        let suits_matrix_units =
+            [self.k, self.v].iter().all(|cache| !matches!(cache.type_, GGML_TYPE_F32 | GGML_TYPE_BF16))
+                && matches!(head, 64 | 128 | 256)
+                && cells.is_multiple_of(16)
+                && is_mask_aligned;
         if tuning.style == Style::Nvidia && suits_matrix_units {
             // Registers allow eight warps on a multiprocessor, and a head of 256 takes two.
             let (warps, wanted) = (head.div_ceil(128), tuning.compute_units * 256);
@@ -83,10 +90,17 @@ impl<'a> Attention<'a> {
                 return Ok(Division { kernel, tile, items, group_items, cells, wanted });
             }
         }
+        let suits_tiles = queries >= 32 && head.is_multiple_of(32) && cells.is_multiple_of(64) && is_mask_aligned;
+        if tuning.style != Style::Vector && tuning.has_attention_tiles && suits_tiles {
+            let (kernel, items) = (Variant::new("attention_tiled", &constants), 256);
+            if lane.can_run(&kernel, items)? {
+                let wanted = tuning.compute_units * 4 * items;
+                return Ok(Division { kernel, tile: 64, items, group_items: items, cells: 64, wanted });
+            }
+        }
         let tile = queries.next_power_of_two().clamp(2, 8);
-        let constants = [constants[0], constants[1], ("QUERIES", tile), ("TYPE", self.k.type_ as usize)];
         let wanted = tuning.compute_units * MIN_GROUP * if tuning.style == Style::Vector { 2 } else { 16 };
-        let kernel = Variant::new("attention", &constants);
+        let kernel = Variant::new("attention", &constants).with("QUERIES", tile);
         Ok(Division { kernel, tile, items: MIN_GROUP, group_items: MIN_GROUP, cells: MIN_GROUP, wanted })
     }
 

@@ -9,7 +9,7 @@ use crate::opencl::ggml::Node;
 use crate::opencl::lane::Lane;
 use crate::opencl::programs::Variant;
 
-/// Numbered as in `kernels/activation.cl`.
+/// Numbered as in `kernels/activation.cl` and `kernels/unary.cl`.
 #[derive(Clone, Copy)]
 #[repr(u32)]
 pub(super) enum Activation {
@@ -18,12 +18,16 @@ pub(super) enum Activation {
     Tanh,
     Silu,
     Gelu,
+    Sigmoid,
+    Clamp,
 }
 
 impl Activation {
     pub fn of(node: Node) -> Option<Self> {
         match (node.op, node.op_params[0] as ggml_unary_op) {
             (GGML_OP_SCALE, _) => Some(Self::None),
+            (GGML_OP_CLAMP, _) => Some(Self::Clamp),
+            (GGML_OP_UNARY, GGML_UNARY_OP_SIGMOID) => Some(Self::Sigmoid),
             (GGML_OP_UNARY, GGML_UNARY_OP_TANH) => Some(Self::Tanh),
             (GGML_OP_UNARY, GGML_UNARY_OP_RELU) | (GGML_OP_GLU, GGML_GLU_OP_REGLU) => Some(Self::Relu),
             (GGML_OP_UNARY, GGML_UNARY_OP_SILU) | (GGML_OP_GLU, GGML_GLU_OP_SWIGLU) => Some(Self::Silu),
@@ -52,7 +56,7 @@ impl<'a> Map<'a> {
     pub fn of(out: Node<'a>) -> Option<Self> {
         let (first, second) = (out.source(0)?, out.source(1));
         let kind = match out.op {
-            GGML_OP_ADD | GGML_OP_MUL => second
+            GGML_OP_ADD | GGML_OP_MUL | GGML_OP_DIV => second
                 .filter(|b| b.is_float_or_half() && (b.ne[0] == 1 || b.ne[0] == out.ne[0]))
                 .map(|_| Kind::Binary)?,
             GGML_OP_CPY | GGML_OP_CONT | GGML_OP_DUP if first.ne == out.ne || out.is_contiguous() => Kind::Copy,
@@ -78,7 +82,14 @@ impl<'a> Map<'a> {
         let (kernel, items) = lane.widest(|items| Variant::new(name, &[("ITEMS", items)]))?;
         let grid = Grid::covering(walked.shape()[0].div_ceil(8) * walked.rows(), items);
         match kind {
-            Kind::Binary => lane.launch(&kernel, arguments![a, b, to, u32::from(out.op == GGML_OP_MUL)], grid),
+            Kind::Binary => {
+                let operation: u32 = match out.op {
+                    GGML_OP_ADD => 0,
+                    GGML_OP_MUL => 1,
+                    _ => 2,
+                };
+                lane.launch(&kernel, arguments![a, b, to, operation], grid)
+            }
             Kind::GetRows | Kind::SetRows => lane.launch(&kernel, arguments![a, b, to], grid),
             Kind::Copy => {
                 if first.ne != out.ne {
@@ -94,8 +105,8 @@ impl<'a> Map<'a> {
                     let later = if out.op_params[1] == 0 { &mut b } else { &mut a };
                     later.place.address += (out.shape()[0] * first.nb[0]) as u64;
                 }
-                let (scale, bias) = (out.float_parameter(0), out.float_parameter(1));
-                lane.launch(&kernel, arguments![a, b, to, function, scale, bias], grid)
+                let parameters = [0, 1].map(|index| out.float_parameter(index));
+                lane.launch(&kernel, arguments![a, b, to, function, parameters[0], parameters[1]], grid)
             }
         }
     }

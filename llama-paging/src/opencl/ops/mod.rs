@@ -7,6 +7,8 @@ mod attention;
 mod elementwise;
 mod mul_mat;
 mod operand;
+mod quantised;
+mod routing;
 mod rows;
 
 use llama_cpp_sys_2::*;
@@ -21,12 +23,13 @@ pub(super) fn supports(node: Node) -> bool {
     let fits = node.ne.iter().product::<i64>() <= i64::from(u32::MAX);
     let has_kernel = match node.op {
         _ if node.is_view() => return true,
-        GGML_OP_MUL_MAT => mul_mat::Product::of(node).is_some(),
+        GGML_OP_MUL_MAT | GGML_OP_MUL_MAT_ID => mul_mat::Product::of(node).is_some(),
+        GGML_OP_ARGSORT | GGML_OP_SUM_ROWS => routing::Scores::of(node).is_some(),
         GGML_OP_FLASH_ATTN_EXT => attention::Attention::of(node).is_some(),
         GGML_OP_RMS_NORM => rows::Norm::of(node).is_some(),
         GGML_OP_ROPE => rows::Rope::of(node).is_some(),
         GGML_OP_SOFT_MAX => rows::SoftMax::of(node).is_some(),
-        _ => elementwise::Map::of(node).is_some(),
+        _ => elementwise::Map::of(node).is_some() || quantised::Conversion::of(node).is_some(),
     };
     fits && has_kernel
 }
@@ -41,15 +44,22 @@ pub(super) fn compute(gpu: &Gpu, graph: Graph) -> Result<()> {
         }
         let ahead = Ahead { graph, first: index };
         let done = match node.op {
-            GGML_OP_MUL_MAT => mul_mat::Product::of(node).map(|product| product.run(lane, ahead)),
+            GGML_OP_MUL_MAT | GGML_OP_MUL_MAT_ID => mul_mat::Product::of(node).map(|product| product.run(lane, ahead)),
+            GGML_OP_ARGSORT | GGML_OP_SUM_ROWS => routing::Scores::of(node).map(|scores| scores.run(lane).map(|()| 1)),
             GGML_OP_FLASH_ATTN_EXT => attention::Attention::of(node).map(|attention| attention.run(lane).map(|()| 1)),
             GGML_OP_RMS_NORM => rows::Norm::of(node).map(|norm| norm.run(lane, ahead)),
             GGML_OP_ROPE => rows::Rope::of(node).map(|rope| rope.run(lane, ahead, None)),
             GGML_OP_SOFT_MAX => rows::SoftMax::of(node).map(|soft_max| soft_max.run(lane).map(|()| 1)),
-            _ => elementwise::Map::of(node).map(|map| map.run(lane).map(|()| 1)),
+            _ => match quantised::Conversion::of(node) {
+                Some(conversion) => Some(conversion.run(lane).map(|()| 1)),
+                None => elementwise::Map::of(node).map(|map| map.run(lane).map(|()| 1)),
+            },
         };
         index += done.unwrap_or_else(|| {
-            Err(OpenClError::Unsupported(format!("compute {}; its KV cache must be F16 or F32", node.describe())))
+            Err(OpenClError::Unsupported(format!(
+                "compute {}; its KV cache must be F16, F32, Q8_0 or Q4_0",
+                node.describe()
+            )))
         })?;
     }
     lane.finish()
@@ -58,7 +68,8 @@ pub(super) fn compute(gpu: &Gpu, graph: Graph) -> Result<()> {
 /// The input of each matrix product, with the node that the product may be fused up to.
 pub(super) fn inputs_to_keep<'a>(graph: Graph<'a>) -> impl Iterator<Item = (Node<'a>, Node<'a>)> {
     (1..).map_while(move |index| graph.node(index - 1).zip(graph.node(index))).filter_map(|(product, next)| {
-        let fuses = product.op == GGML_OP_MUL_MAT && matches!(next.op, GGML_OP_ADD | GGML_OP_GLU);
+        let fuses =
+            matches!(product.op, GGML_OP_MUL_MAT | GGML_OP_MUL_MAT_ID) && matches!(next.op, GGML_OP_ADD | GGML_OP_GLU);
         product.source(1).filter(|_| fuses).zip(Some(next))
     })
 }

@@ -1,8 +1,8 @@
 use llama_cpp_sys_2::*;
 use rand::Rng;
 
-use super::harness::{agrees, op};
-use super::{both, is_real_gpu};
+use super::harness::{Builder, agrees, op};
+use super::{both, is_real_gpu, portable};
 use crate::codec::BLOCK_TOKENS;
 use crate::opencl::ggml::Registration;
 
@@ -20,6 +20,8 @@ struct Case {
     holes: &'static [usize],
     cap: f32,
     masked: bool,
+    /// Of the keys and of the values.
+    types: [ggml_type; 2],
 }
 
 const BASE: Case = Case {
@@ -33,21 +35,26 @@ const BASE: Case = Case {
     holes: &[],
     cap: 0.0,
     masked: true,
+    types: [GGML_TYPE_F16; 2],
 };
 
-fn check(device: Registration, case: Case) {
+/// Returns the name of the kernel that ran.
+fn check(device: Registration, case: Case) -> &'static str {
     let Case { head, kv_heads, tokens, cells, streams, .. } = case;
     // The CPU sums values in F16 for few tokens, and that error grows with the context.
     let tolerance = if cells > 1000 { 0.1 } else { 0.03 };
-    agrees(device, &format!("{case:?}"), tolerance, |b| {
+    // It also rounds the queries to eight bits for quantised keys.
+    let tolerance = if case.types[0] == GGML_TYPE_F16 { tolerance } else { tolerance + 0.03 };
+    let build = |b: &mut Builder| {
         // Stream 0 of the cache is left out, so that the views start at an offset.
-        let (row, blocks) = (2 * head * kv_heads, cells.div_ceil(BLOCK_TOKENS));
-        let stream = row * blocks * BLOCK_TOKENS;
+        let blocks = cells.div_ceil(BLOCK_TOKENS);
         let holes: Vec<_> = case.holes.iter().map(|hole| hole + blocks).chain(0..blocks).collect();
-        let [k, v] = [(); 2].map(|()| {
-            let cache = b.cache(head * kv_heads, blocks, streams + 1, &holes);
+        let [k, v] = case.types.map(|kind| {
+            let cache = b.cache_of(kind, head * kv_heads, blocks, streams + 1, &holes);
+            // SAFETY: the tensor is alive.
+            let [_, row, stream, _] = unsafe { (*cache).nb };
             let [head, cells, kv_heads, streams] = [head, cells, kv_heads, streams].map(|len| len as i64);
-            op!(b, ggml_view_4d(cache, head, cells, kv_heads, streams, row, 2 * head as usize, stream, stream))
+            op!(b, ggml_view_4d(cache, head, cells, kv_heads, streams, row, row / kv_heads as usize, stream, stream))
         });
         let q = b.floats([head, kv_heads * case.group, tokens, streams]);
         let q = op!(b, ggml_permute(q, 0, 2, 1, 3));
@@ -65,7 +72,13 @@ fn check(device: Registration, case: Case) {
             std::ptr::null_mut()
         };
         op!(b, ggml_flash_attn_ext(q, k, v, mask, 4.0 / (head as f32).sqrt(), 0.0, case.cap))
-    });
+    };
+    let kernels = device.gpu().profile.during(|| drop(agrees(device, &format!("{case:?}"), tolerance, build)));
+    kernels
+        .iter()
+        .map(|kernel| kernel.name)
+        .find(|name| *name != "attention_merge" && name.starts_with("attention"))
+        .unwrap()
 }
 
 #[test]
@@ -84,6 +97,33 @@ fn prefill_is_tiled_over_ragged_queries() {
         check(device, Case { group: 3, tokens: 7, cells: 272, ..BASE });
         check(device, Case { kv_heads: 1, tokens: 5, cells: 61, masked: false, ..BASE });
         check(device, Case { group: 1, kv_heads: 1, tokens: 35, cells: 48, ..BASE });
+    }
+}
+
+#[test]
+fn many_queries_take_the_tiled_kernel() {
+    let many = Case { kv_heads: 1, tokens: 35, cells: 320, ..BASE };
+    let other_heads = [128, 256].map(|head| Case { head, cap: 2.0, ..many });
+    let cases = [
+        Case { streams: 2, window: 70, ..many },
+        Case { tokens: 16, holes: &[0], masked: false, ..many },
+        Case { head: 96, tokens: 17, cells: 64, types: [GGML_TYPE_Q8_0, GGML_TYPE_Q4_0], ..many },
+    ];
+    for case in cases.into_iter().chain(other_heads.into_iter().filter(|_| is_real_gpu())) {
+        assert_eq!(check(portable(), case), "attention_tiled", "{case:?}");
+    }
+}
+
+#[test]
+fn quantised_keys_and_values_need_not_be_alike() {
+    let (f16, q8, q4) = (GGML_TYPE_F16, GGML_TYPE_Q8_0, GGML_TYPE_Q4_0);
+    for (device, types) in both().into_iter().zip([[q8, q4], [q4, f16]]) {
+        check(device, Case { types, holes: &[1], ..BASE });
+        for types in [[q8, q8], [q4, q4], [q8, f16], [f16, q4]].into_iter().filter(|_| is_real_gpu()) {
+            for (head, tokens) in [(128, 1), (128, 77), (64, 8), (256, 77)] {
+                check(device, Case { types, head, tokens, cells: 768, streams: 2, holes: &[1], ..BASE });
+            }
+        }
     }
 }
 

@@ -20,7 +20,9 @@ fn sums_and_products_broadcast() {
 
 #[test]
 fn activations_and_scale() {
-    for function in [GGML_UNARY_OP_SILU, GGML_UNARY_OP_GELU, GGML_UNARY_OP_TANH, GGML_UNARY_OP_RELU] {
+    for function in
+        [GGML_UNARY_OP_SILU, GGML_UNARY_OP_GELU, GGML_UNARY_OP_TANH, GGML_UNARY_OP_RELU, GGML_UNARY_OP_SIGMOID]
+    {
         // Far enough out for `exp` to overflow. The CPU's GELU is a table of F16.
         for scale in [4.0, 200.0] {
             agrees(
@@ -75,6 +77,28 @@ fn rows_are_scattered_through_the_block_table() {
                 op!(b, ggml_set_rows(cache, rows, cells))
             });
         }
+    }
+}
+
+#[test]
+fn rows_are_quantised_as_the_cpu_does_it() {
+    for (device, kind) in both().into_iter().zip([GGML_TYPE_Q8_0, GGML_TYPE_Q4_0]) {
+        // One step of Q8_0 is over ten times the tolerance.
+        agrees(device, "set_rows", 1e-3, |b| {
+            let (cache, rows) = (b.cache_of(kind, 96, 3, 1, &[1]), b.floats([96, 4, 1, 1]));
+            let all_but_one = b.values(GGML_TYPE_F32, [1, 4, 1, 1], &[1.0, 0.0, -3.0, 0.5]);
+            let (rows, cells) = (op!(b, ggml_mul(rows, all_but_one)), b.integers(GGML_TYPE_I64, &[767, 255, 512, 0]));
+            op!(b, ggml_set_rows(cache, rows, cells))
+        });
+        agrees(device, "out of the cache and back", 1e-3, |b| {
+            let cache = b.cache_of(kind, 128, 2, 1, &[0]);
+            // SAFETY: the tensor is alive.
+            let row = unsafe { (*cache).nb[1] };
+            let heads = op!(b, ggml_view_3d(cache, 64, 2, 512, row / 2, row, 0));
+            let floats = op!(b, ggml_cast(heads, GGML_TYPE_F32));
+            let floats = op!(b, ggml_scale(floats, -2.0));
+            op!(b, ggml_cpy(floats, heads))
+        });
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use half::f16;
 use llama_cpp_sys_2::*;
 use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
@@ -71,12 +70,25 @@ impl Builder {
 
     /// A random F16 cache tensor. On a device it is paged: its blocks get memory in shuffled order, and `holes` none.
     pub fn cache(&mut self, channels: usize, blocks: usize, streams: usize, holes: &[usize]) -> Tensor {
-        let (shape, block_bytes) = ([channels, blocks * BLOCK_TOKENS, streams, 1], 2 * channels * BLOCK_TOKENS);
-        let mut bytes = encode(GGML_TYPE_F16, channels, &self.noise(shape.iter().product()));
+        self.cache_of(GGML_TYPE_F16, channels, blocks, streams, holes)
+    }
+
+    /// The same in any type.
+    pub fn cache_of(
+        &mut self,
+        kind: ggml_type,
+        channels: usize,
+        blocks: usize,
+        streams: usize,
+        holes: &[usize],
+    ) -> Tensor {
+        let shape = [channels, blocks * BLOCK_TOKENS, streams, 1];
+        let mut bytes = encode(kind, channels, &self.noise(shape.iter().product()));
+        let block_bytes = bytes.len() / (blocks * streams);
         holes.iter().for_each(|hole| bytes[hole * block_bytes..][..block_bytes].fill(0));
         let mut order: Vec<_> = (0..blocks * streams).filter(|block| !holes.contains(block)).collect();
         order.shuffle(&mut self.rng);
-        let Some(device) = self.device else { return self.bytes(GGML_TYPE_F16, shape, bytes) };
+        let Some(device) = self.device else { return self.bytes(kind, shape, bytes) };
 
         let span = Span { range: 0..bytes.len(), kind: SpanKind::Blocks { block_bytes, streams: 1 } };
         let (buffer, memory) = device
@@ -92,7 +104,7 @@ impl Builder {
             memory.commit(&[extent], Fill::Restore).unwrap();
             memory.write(extent, &bytes[extent.offset..][..block_bytes]).unwrap();
         }
-        let tensor = op!(self, ggml_new_tensor_3d(GGML_TYPE_F16, channels as i64, shape[1] as i64, streams as i64));
+        let tensor = op!(self, ggml_new_tensor_3d(kind, channels as i64, shape[1] as i64, streams as i64));
         // SAFETY: the buffer is as large as the tensor, and outlives it.
         unsafe { ggml_backend_tensor_alloc(buffer, tensor, ggml_backend_buffer_get_base(buffer)) };
         self.paged.push((buffer, memory));
@@ -112,8 +124,15 @@ impl Builder {
             ((*root).type_, bytes)
         };
         match kind {
-            GGML_TYPE_F16 => bytes.as_chunks().0.iter().map(|bytes| f16::from_le_bytes(*bytes).to_f32()).collect(),
-            _ => bytes.as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)).collect(),
+            GGML_TYPE_F32 => bytes.as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)).collect(),
+            GGML_TYPE_I32 => bytes.as_chunks().0.iter().map(|bytes| i32::from_le_bytes(*bytes) as f32).collect(),
+            // SAFETY: `values` has room for the elements of `bytes`, which are whole rows of the type.
+            _ => unsafe {
+                let traits = *ggml_get_type_traits(kind);
+                let mut values = vec![0.0; bytes.len() / traits.type_size * traits.blck_size as usize];
+                traits.to_float.unwrap()(bytes.as_ptr().cast(), values.as_mut_ptr(), values.len() as i64);
+                values
+            },
         }
     }
 }

@@ -4,6 +4,7 @@
 
 mod attention;
 mod elementwise;
+mod experts;
 mod harness;
 mod memory;
 mod products;
