@@ -42,7 +42,7 @@ KERNEL(CELLS) attention(Tensor q, Tensor k, Tensor v, Tensor mask, Plan plan) {
             dots[n] = 0.0f;
         }
         Rows keys = keys_at(k, start, kv_head, stream);
-        if (visible && keys.start != 0)
+        if (visible && keys.form != ABSENT)
             for (uint s = 0; s < SLICES; s++) {
                 float8 elements = cached8(keys, id, s * 8);
 #pragma unroll
@@ -73,7 +73,7 @@ KERNEL(CELLS) attention(Tensor q, Tensor k, Tensor v, Tensor mask, Plan plan) {
 #pragma unroll
         for (uint n = 0; n < QUERIES; n++) running[n] = sums[n] * fades[n];
         Rows values = values_at(v, start, kv_head, stream);
-        if (share < SHARES && values.start != 0)
+        if (share < SHARES && values.form != ABSENT)
             for (uint cell = share; cell < CELLS; cell += SHARES) {
                 if (!seen[cell]) continue;
                 float8 elements = cached8(values, cell, slice * 8);

@@ -1,6 +1,18 @@
 // Attention for few queries on NVIDIA's matrix units. Each warp reads its cells straight into registers.
 #include "warp_attention.cl"
 
+INLINE void read_keys(Cells *cells, Rows keys, uint n) {
+#pragma unroll
+    for (uint i = 0; i < HEAD / 16; i++)
+        cells->keys[i % 2][i / 2] = cached_halves(keys, n + i % 2 * 2, 8 * T + i / 2 * 32);
+}
+
+INLINE void read_values(Cells *cells, Rows values, uint n, uint first_element) {
+#pragma unroll
+    for (uint i = 0; i < WIDTH / 16; i++)
+        cells->values[i % 4][i / 4] = cached_halves(values, n + i % 4, first_element + 8 * G + i / 4 * 64);
+}
+
 KERNEL(128) attention_mma(Tensor q, Tensor k, Tensor v, Tensor mask, Plan plan) {
     uint task = get_global_id(0) / 32, tasks = plan.tiles * (HEAD / WIDTH), kv_head = task / tasks;
     if (kv_head >= k.ne[2]) return;
@@ -17,12 +29,8 @@ KERNEL(128) attention_mma(Tensor q, Tensor k, Tensor v, Tensor mask, Plan plan) 
             if (cell + 16 < last) next_bias = mask_at(&w, cell + 16);
             if (!any_visible(bias)) continue;
             Cells cells;
-#pragma unroll
-            for (uint i = 0; i < HEAD / 16; i++)
-                cells.keys[i % 2][i / 2] = cached_halves(keys, n + i % 2 * 2, 8 * T + i / 2 * 32);
-#pragma unroll
-            for (uint i = 0; i < WIDTH / 16; i++)
-                cells.values[i % 4][i / 4] = cached_halves(values, n + i % 4, w.first_element + 8 * G + i / 4 * 64);
+            BY_FORM(keys, read_keys(&cells, keys, n))
+            BY_FORM(values, read_values(&cells, values, n, w.first_element))
             attend(&w, &cells, bias, plan);
         }
     }

@@ -15,10 +15,17 @@ INLINE uint value_slot(uint cell, uint piece) {
     return cell * PIECES + (piece ^ cell / 4 % 4 * 2);
 }
 
-// Rows that have to be converted pass through registers.
-INLINE void fetch(local uint4 *to, Rows rows, uint n, uint piece) {
-    if (rows.type == F16 && rows.start != 0) start_copy(to, rows.start + (n * rows.pitch + piece * 16));
-    else *to = cached_halves(rows, n, piece * 8);
+// Fills a stage with the rows from `first` on. Those that have to be converted pass through registers.
+INLINE void fetch(local uint4 *stage, Rows rows, uint first, bool are_keys) {
+    uint piece = get_local_id(0) % PIECES;
+#pragma unroll
+    for (uint i = 0; i < COPIES; i++) {
+        uint cell = (i * 256 + (uint)get_local_id(0)) / PIECES;
+        local uint4 *to = stage + (are_keys ? key_slot(cell, piece) : value_slot(cell, piece));
+        bool is_copy = rows.type == F16 && rows.form == PLAIN;
+        if (is_copy) start_copy(to, rows.start + ((first + cell) * rows.pitch + piece * 16));
+        else *to = cached_halves(rows, first + cell, piece * 8);
+    }
 }
 
 KERNEL(256) attention_staged(Tensor q, Tensor k, Tensor v, Tensor mask, Plan plan) {
@@ -43,12 +50,8 @@ KERNEL(256) attention_staged(Tensor q, Tensor k, Tensor v, Tensor mask, Plan pla
                 key_block = keys_at(k, next / BLOCK_TOKENS * BLOCK_TOKENS, kv_head, get_group_id(2));
                 value_block = values_at(v, next / BLOCK_TOKENS * BLOCK_TOKENS, kv_head, get_group_id(2));
             }
-#pragma unroll
-            for (uint i = 0; i < COPIES; i++) {
-                uint cell = (i * 256 + id) / PIECES, piece = id % PIECES, row = next % BLOCK_TOKENS + cell;
-                fetch(&keys[filling][key_slot(cell, piece)], key_block, row, piece);
-                fetch(&values[filling][value_slot(cell, piece)], value_block, row, piece);
-            }
+            BY_FORM(key_block, fetch(keys[filling], key_block, next % BLOCK_TOKENS, true))
+            BY_FORM(value_block, fetch(values[filling], value_block, next % BLOCK_TOKENS, false))
 #pragma unroll
             for (uint step = 0; step < STAGE / 16; step++) next_bias[step] = mask_at(&w, next + 16 * step);
         }

@@ -67,7 +67,8 @@ KERNEL(256) attention_tiled(Tensor q, Tensor k, Tensor v, Tensor mask, Plan plan
         barrier(CLK_LOCAL_MEM_FENCE);
 
         float4 old_top = top;
-#pragma unroll
+        // Unrolled in full, this takes a head of 128 past 128 registers.
+#pragma unroll 4
         for (uint x = 0; x < 16; x++) top = fmax(top, shared[NOTE(x)]);
         float4 fade = exp2(old_top - top);
         weight *= fade;

@@ -3,12 +3,8 @@
 
 KERNEL(64) kv_decode(Layout layout, ulong destinations, ulong blocks, uint encoded_bytes) {
     uint element = get_global_id(0) * 8;
-    ulong encoded = blocks + get_group_id(1) * encoded_bytes, codes = codes_of(layout, encoded, element);
-    uint8 steps;
-    if (layout.bits == 8) steps = convert_uint8(*GLOBAL(const uchar8, codes));
-    else steps = ((uint8)*GLOBAL(const uint, codes) >> (uint8)(0, 4, 8, 12, 16, 20, 24, 28)) & 15u;
-    float8 values = fma(convert_float8(steps), numbers_for(layout, encoded, element),
-                        numbers_for(layout, bases_of(layout, encoded), element));
+    ulong encoded = blocks + get_group_id(1) * encoded_bytes;
+    float8 values = decoded8(layout, encoded, element / layout.columns, element % layout.columns);
     ulong to = GLOBAL(const ulong, destinations)[get_group_id(1)] + element * 2;
 #if NVIDIA
     *GLOBAL(uint4, to) = pack8(values);

@@ -24,12 +24,12 @@ KERNEL(64) kv_ranges(Layout layout, ulong block, ulong encoded, float per_code) 
 
 // An item to eight elements.
 KERNEL(64) kv_codes(Layout layout, ulong block, ulong encoded) {
-    uint element = get_global_id(0) * 8;
-    float8 step = fmax(numbers_for(layout, encoded, element), TINY), per_step = 1.0f / step;
+    uint element = get_global_id(0) * 8, row = element / layout.columns, column = element % layout.columns;
+    float8 step = fmax(numbers_for(layout, encoded, row, column), TINY), per_step = 1.0f / step;
     // OpenCL's division may be 2.5 ulp off. A step has 11 bits, so one Newton step rounds it correctly.
     per_step = fma(per_step, fma(-step, per_step, (float8)1.0f), per_step);
     float8 values = vloada_half8(0, GLOBAL(const half, block) + element);
-    float8 steps = (values - numbers_for(layout, bases_of(layout, encoded), element)) * per_step;
+    float8 steps = (values - numbers_for(layout, bases_of(layout, encoded), row, column)) * per_step;
     uchar8 codes = convert_uchar8_sat(rint(fmin(steps, (float)((1 << layout.bits) - 1))));
     ulong to = codes_of(layout, encoded, element);
     if (layout.bits == 8) *GLOBAL(uchar8, to) = codes;

@@ -22,6 +22,7 @@ typedef struct {
 } Tensor;
 
 // The address of a row, or 0 if its KV block has no memory. No row crosses a block.
+// Only attention meets compact blocks, and `cache.cl` finds those.
 INLINE ulong row_at(Tensor t, uint i1, uint i2, uint i3) {
     ulong offset = t.address + i1 * t.nb[1] + i2 * t.nb[2] + i3 * t.nb[3];
     if (t.table == 0) return offset;

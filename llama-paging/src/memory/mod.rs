@@ -112,6 +112,15 @@ pub(crate) enum Fill {
     Restore,
 }
 
+/// What a device's driver has been busy with. Time in which it served several threads counts once.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct DriverWork {
+    pub allocations: u64,
+    pub allocation_seconds: f64,
+    pub uploaded_bytes: u64,
+    pub upload_seconds: f64,
+}
+
 /// A ggml buffer that holds the tensors of one span, in place of the buffer that they were allocated for.
 #[derive(Clone, Copy)]
 pub(crate) struct Shell {
@@ -182,6 +191,11 @@ pub(crate) trait Memory: Send + Sync {
         0
     }
 
+    /// What its device's driver has done since this was last asked of any of the device's buffers, if that is timed.
+    fn take_driver_work(&self) -> DriverWork {
+        DriverWork::default()
+    }
+
     /// One for each span, or none if tensors go into the buffer itself.
     fn shells(&self) -> Vec<Shell> {
         Vec::new()
@@ -214,6 +228,11 @@ pub(crate) trait Memory: Send + Sync {
 
     /// Overwrites any part of committed extents, within one span.
     fn write(&self, extent: Extent, data: &[u8]) -> Result<()>;
+
+    /// Writes each encoded block at the start of its committed compact place. All are in one span.
+    fn write_compact(&self, blocks: &[(Extent, &[u8])]) -> Result<()> {
+        blocks.iter().try_for_each(|(place, bytes)| self.write(Extent::contiguous(place.offset, bytes.len()), bytes))
+    }
 
     /// Decodes whole blocks where they live. Returns `false` to leave that to the CPU.
     fn write_encoded(&self, _blocks: &[(Extent, &[u8])], _format: Format, _shape: BlockShape) -> Result<bool> {

@@ -131,14 +131,21 @@ impl Allocation {
     /// Writes through pinned memory where that is faster: a driver copies ordinary memory one thread at a time.
     pub fn upload(&self, gpu: &Gpu, to: Extent, data: &[u8]) -> Result<()> {
         if gpu.shares_memory || to.strips > 1 || data.len() < PIECE / 32 {
-            return self.write(&gpu.lane()?.queue, to, data);
+            let lane = gpu.lane()?;
+            return gpu.meter.upload(data.len(), || self.write(&lane.queue, to, data));
         }
         for (piece, offset) in data.chunks(PIECE).zip((to.offset..).step_by(PIECE)) {
-            let mut loan = gpu.pinned.borrow(piece.len())?;
-            loan[..piece.len()].copy_from_slice(piece);
-            self.write(&gpu.lane()?.queue, Extent::contiguous(offset, piece.len()), &loan[..piece.len()])?;
+            self.upload_as_one(gpu, offset, piece.len(), |pinned| pinned.copy_from_slice(piece))?;
         }
         Ok(())
+    }
+
+    /// Writes `len` bytes, which `gather` puts into pinned memory.
+    pub fn upload_as_one(&self, gpu: &Gpu, offset: usize, len: usize, gather: impl FnOnce(&mut [u8])) -> Result<()> {
+        let mut pinned = gpu.pinned.borrow(len)?;
+        gather(&mut pinned[..len]);
+        let lane = gpu.lane()?;
+        gpu.meter.upload(len, || self.write(&lane.queue, Extent::contiguous(offset, len), &pinned[..len]))
     }
 
     pub fn fill(&self, queue: &Queue, to: Extent, value: u8) -> Result<()> {

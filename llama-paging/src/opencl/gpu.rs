@@ -11,6 +11,7 @@ use super::allocation::check_addresses;
 use super::driver::{Context, Facts};
 use super::error::{OpenClError, Result};
 use super::lane::{Lane, Pool};
+use super::meter::Meter;
 use super::profile::Profile;
 use super::programs::Programs;
 use super::staging::{self, StagingPool};
@@ -36,6 +37,7 @@ pub(super) struct Gpu {
     /// How many paged buffers there are.
     pub paged_buffers: Arc<AtomicU64>,
     pub profile: Profile,
+    pub meter: Meter,
     pub last_error: Mutex<Option<OpenClError>>,
     pub context: Arc<Context>,
     owner: Process,
@@ -60,6 +62,7 @@ impl Gpu {
             overhead: Arc::default(),
             paged_buffers: Arc::default(),
             profile: Profile::default(),
+            meter: Meter::default(),
             last_error: Mutex::default(),
             context,
             owner: Process::current(),

@@ -97,7 +97,7 @@ fn decode_piece(gpu: &Gpu, layout: Layout, blocks: &[(Block, &[u8])]) -> Result<
         upload[head + index * each..][..each].copy_from_slice(encoded);
     }
     let (workspace, mut lane) = (upload.device_copy(gpu)?, gpu.lane()?);
-    workspace.write(&lane.queue, Extent::contiguous(0, len), &upload[..len])?;
+    gpu.meter.upload(len, || workspace.write(&lane.queue, Extent::contiguous(0, len), &upload[..len]))?;
     let (first_block, each) = (workspace.address + head as u64, each as u32);
     lane.uses(&workspace);
     blocks.iter().for_each(|(block, _)| lane.uses(&block.slab));

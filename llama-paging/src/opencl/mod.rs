@@ -19,12 +19,14 @@ mod ggml;
 mod gpu;
 mod kv_codec;
 mod lane;
+mod meter;
 mod ops;
 mod paged;
 mod plain;
 mod profile;
 mod programs;
 mod slab;
+mod slab_map;
 mod staging;
 #[cfg(test)]
 mod tests;

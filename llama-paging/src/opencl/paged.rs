@@ -1,7 +1,7 @@
 //! The memory of a paged buffer: slabs that exist while any of their extents is committed.
 //!
 //! A span of tensors is one slab. A KV tensor has several, and kernels find its blocks in a table,
-//! where a block without memory has the address 0.
+//! where a block without memory has the address 0, and one in its compact place has an odd address.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
@@ -12,9 +12,11 @@ use super::gpu::Gpu;
 use super::kv_codec;
 use super::lane::Lane;
 use super::slab::Slab;
+use super::slab_map::{Entry, SlabMap};
+use super::staging::PIECE;
 use crate::error::Result as PagerResult;
 use crate::layout::{BlockShape, Extent, Format, Span, SpanKind};
-use crate::memory::{Capabilities, Fill, Memory, Release};
+use crate::memory::{Capabilities, DriverWork, Fill, Memory, Release};
 use crate::sync::lock;
 
 /// Where a kernel finds a byte of a buffer: the first three fields of `Tensor` in `kernels/tensor.cl`.
@@ -29,26 +31,24 @@ pub(super) struct Place {
 pub(super) struct Paged {
     gpu: Arc<Gpu>,
     spans: Vec<SpanIndex>,
-    /// The bytes that each slab covers, in order.
-    slabs: Vec<Range<usize>>,
     /// The block tables of all spans, as kernels see them.
     tables: Option<(Charge, Allocation)>,
     state: Mutex<State>,
     _counted: Charge,
 }
 
-/// Where a span's slabs and blocks are listed.
+/// Where a span's blocks are listed.
 struct SpanIndex {
     span: Span,
-    slabs: Range<usize>,
-    /// Its part of the block tables.
+    /// Its part of `State::present`, and unless it is compact, of the block tables.
     entries: Range<usize>,
+    /// The span that has the compact places of its blocks.
+    compact: Option<usize>,
 }
 
 struct State {
-    /// The slabs that exist, each with the bytes of it that are committed.
-    slabs: Vec<Option<(Arc<Slab>, usize)>>,
-    /// For each KV block, whether it is committed.
+    slabs: SlabMap,
+    /// For each place of a KV block, whether it is committed.
     present: Vec<bool>,
     /// The block tables as the device has them. `u64::MAX` is never an address, and stands for unknown.
     uploaded: Vec<u64>,
@@ -56,47 +56,29 @@ struct State {
     damage: Option<OpenClError>,
 }
 
-/// How many bytes of a KV tensor of `len` bytes the slab at `offset` covers.
-fn slab_len(gpu: &Gpu, offset: usize, len: usize, block: usize) -> usize {
-    // Each plain buffer costs a return a third of a millisecond on NVIDIA. So slabs double up to this size,
-    // leaving at most half unused, and later ones are a quarter of what came before.
-    const LARGE: usize = 16 << 20;
-    let (granule, rest) = (gpu.tuning.granule, len - offset);
-    let grown = offset.min(LARGE.max(offset / 4)).max(block).next_multiple_of(granule);
-    match grown / block * block {
-        _ if gpu.shares_memory => block.min(rest),
-        slab if slab + slab / 4 >= rest => rest,
-        slab => slab,
-    }
-}
-
 impl Paged {
     pub fn new(gpu: &Arc<Gpu>, spans: &[Span]) -> Result<Self> {
-        let (mut indexed, mut slabs, mut entries) = (Vec::new(), Vec::new(), 0);
-        for span in spans {
-            let (first_slab, first_entry, Range { start, end }) = (slabs.len(), entries, span.range.clone());
+        let (mut indexed, mut places, mut entries) = (Vec::<SpanIndex>::new(), 0, 0);
+        for (number, span) in spans.iter().enumerate() {
+            let first = places;
             match span.kind {
-                SpanKind::Tensors => slabs.push(start..end),
-                SpanKind::Blocks { block_bytes, .. } | SpanKind::Compact { block_bytes, .. } => {
-                    entries += (end - start).div_ceil(block_bytes);
-                    let mut next = start;
-                    while next < end {
-                        slabs.push(next..next + slab_len(gpu, next - start, end - start, block_bytes));
-                        next = slabs[slabs.len() - 1].end;
-                    }
+                SpanKind::Tensors => {}
+                SpanKind::Blocks { block_bytes, .. } => {
+                    places += span.range.len().div_ceil(block_bytes);
+                    entries = places;
+                }
+                SpanKind::Compact { of, .. } => {
+                    places += indexed[of].entries.len();
+                    indexed[of].compact = Some(number);
                 }
             }
-            indexed.push(SpanIndex {
-                span: span.clone(),
-                slabs: first_slab..slabs.len(),
-                entries: first_entry..entries,
-            });
+            indexed.push(SpanIndex { span: span.clone(), entries: first..places, compact: None });
         }
         let tables = (entries > 0).then(|| Allocation::new(gpu, entries * 8)).transpose()?;
         let tables = tables.map(|tables| (Charge::new(&gpu.overhead, tables.cost()), tables));
         let state = State {
-            slabs: slabs.iter().map(|_| None).collect(),
-            present: vec![false; entries],
+            slabs: SlabMap::new(gpu, spans),
+            present: vec![false; places],
             uploaded: vec![u64::MAX; entries],
             resident: 0,
             damage: None,
@@ -104,7 +86,6 @@ impl Paged {
         Ok(Self {
             gpu: gpu.clone(),
             spans: indexed,
-            slabs,
             tables,
             state: Mutex::new(state),
             _counted: Charge::new(&gpu.paged_buffers, 1),
@@ -115,28 +96,19 @@ impl Paged {
         self.spans.partition_point(|index| index.span.range.start <= offset).saturating_sub(1)
     }
 
-    fn slab_of(&self, offset: usize) -> usize {
-        self.slabs.partition_point(|slab| slab.start <= offset).saturating_sub(1)
+    /// Cuts an extent at the borders of slabs. Each part has its slab's start, and counts from there.
+    fn parts(&self, extent: Extent) -> impl Iterator<Item = (usize, Extent)> + use<> {
+        lock(&self.state).slabs.parts(extent).into_iter().map(|(slab, part)| (slab.start, part))
     }
 
-    /// Cuts an extent at the borders of slabs. Each part counts from its slab's start.
-    fn parts(&self, extent: Extent) -> impl Iterator<Item = (usize, Extent)> {
-        let end = extent.offset + extent.len;
-        let slabs = self.slabs.iter().enumerate().skip(self.slab_of(extent.offset));
-        slabs.take_while(move |(_, slab)| slab.start < end).map(move |(index, slab)| {
-            let start = extent.offset.max(slab.start);
-            (index, Extent { offset: start - slab.start, len: end.min(slab.end).saturating_sub(start), ..extent })
-        })
+    fn slab(&self, offset: usize) -> Option<Arc<Slab>> {
+        lock(&self.state).slabs.at(offset).map(|entry| entry.slab.clone())
     }
 
-    fn slab(&self, index: usize) -> Option<Arc<Slab>> {
-        lock(&self.state).slabs[index].as_ref().map(|(slab, _)| slab.clone())
-    }
-
-    /// The memory of a slab that is committed.
-    fn allocation(&self, index: usize) -> Result<Arc<Allocation>> {
+    /// The memory of the slab that holds a committed byte.
+    fn allocation(&self, offset: usize) -> Result<Arc<Allocation>> {
         let absent = || OpenClError::Unsupported("use memory that is not committed".to_owned());
-        self.slab(index).ok_or_else(absent)?.get_or_allocate(&self.gpu).cloned()
+        self.slab(offset).ok_or_else(absent)?.get_or_allocate(&self.gpu).cloned()
     }
 
     /// Runs `transfer` on each part of an extent, with the bytes of the packed data that belong to it.
@@ -147,7 +119,8 @@ impl Paged {
     ) -> Result<()> {
         let mut done = 0;
         // Strips that cross slabs are not packed slab by slab.
-        let crosses = extent.ranges().last().is_some_and(|last| last.end > self.slabs[self.slab_of(extent.offset)].end);
+        let first = lock(&self.state).slabs.parts(extent).into_iter().next();
+        let crosses = first.zip(extent.ranges().last()).is_some_and(|((slab, _), last)| last.end > slab.end);
         let pieces: Vec<_> = if crosses {
             extent.ranges().map(|range| Extent::contiguous(range.start, range.len())).collect()
         } else {
@@ -172,44 +145,63 @@ impl Paged {
     /// Enters the blocks of an extent in the table, or takes them out.
     fn enter(&self, state: &mut State, extent: Extent, present: bool) {
         let SpanIndex { span, entries, .. } = &self.spans[self.span_of(extent.offset)];
-        if let SpanKind::Blocks { block_bytes, .. } = span.kind {
+        if let SpanKind::Blocks { block_bytes, .. } | SpanKind::Compact { block_bytes, .. } = span.kind {
             let first = entries.start + (extent.offset - span.range.start) / block_bytes;
             state.present[first..][..extent.len.div_ceil(block_bytes)].fill(present);
         }
     }
 
-    /// The slabs that `extents` need and that do not exist, each with whether it will hold strips.
-    fn missing(&self, extents: &[Extent]) -> Vec<(usize, bool)> {
-        let state = lock(&self.state);
-        let parts = extents.iter().flat_map(|&extent| self.parts(extent));
-        let mut missing: Vec<_> = parts
-            .filter(|(slab, _)| state.slabs[*slab].is_none())
-            .map(|(slab, part)| (slab, part.strips > 1))
-            .collect();
-        missing.sort_unstable();
-        missing.dedup_by_key(|(slab, _)| *slab);
-        missing
+    /// Once a tensor's blocks go to compact places, only its first and its latest stay in their plain ones.
+    fn expect_compact_blocks(&self, state: &mut State, extents: &[Extent]) {
+        let mut spans: Vec<_> = extents.iter().map(|extent| self.span_of(extent.offset)).collect();
+        spans.dedup();
+        for span in spans {
+            if let SpanKind::Compact { of, .. } = self.spans[span].span.kind {
+                state.slabs.thin(&self.spans[of].span.range);
+            }
+        }
+    }
+
+    /// How the compact blocks of the tensor at `offset` are coded, if it has any now.
+    pub fn compact_blocks(&self, offset: usize) -> Option<(Format, BlockShape)> {
+        let SpanIndex { span, entries, .. } = &self.spans[self.spans[self.span_of(offset)].compact?];
+        let SpanKind::Compact { format, shape, .. } = span.kind else { return None };
+        lock(&self.state).present[entries.clone()].contains(&true).then_some((format, shape))
+    }
+
+    /// Enters the addresses of a span's committed blocks in a tensor's `table`, and has the lane hold their memory.
+    fn list_blocks(state: &State, SpanIndex { span, entries, .. }: &SpanIndex, table: &mut [u64], lane: &mut Lane) {
+        let (block_bytes, mark) = match span.kind {
+            SpanKind::Blocks { block_bytes, .. } => (block_bytes, 0),
+            SpanKind::Compact { block_bytes, .. } => (block_bytes, 1),
+            SpanKind::Tensors => return,
+        };
+        for Entry { bytes, slab, .. } in state.slabs.within(&span.range) {
+            let Some(allocation) = slab.get() else { continue };
+            lane.holds(allocation);
+            let first = (bytes.start - span.range.start) / block_bytes;
+            for (block, start) in (first..).zip((0..bytes.len() as u64).step_by(block_bytes)) {
+                if state.present[entries.start + block] {
+                    table[block] = allocation.address + start + mark;
+                }
+            }
+        }
     }
 
     /// Where the next kernel of `lane` finds `offset`. Brings the device's block table up to date.
     pub fn place(&self, lane: &mut Lane, offset: usize) -> Result<Place> {
-        let SpanIndex { span: Span { range, kind }, slabs, entries } = &self.spans[self.span_of(offset)];
+        let index @ SpanIndex { span: Span { range, kind }, entries, compact } = &self.spans[self.span_of(offset)];
         let within = (offset - range.start) as u64;
         lock(&self.state).damage.clone().map_or(Ok(()), Err)?;
         let (&SpanKind::Blocks { block_bytes, .. }, Some((_, tables))) = (kind, &self.tables) else {
-            let allocation = self.allocation(slabs.start)?;
+            let allocation = self.allocation(range.start)?;
             lane.holds(&allocation);
             return Ok(Place { address: allocation.address + within, ..Place::default() });
         };
 
-        let (state, mut table) = (lock(&self.state), Vec::with_capacity(entries.len()));
-        for index in slabs.clone() {
-            let allocation = state.slabs[index].as_ref().and_then(|(slab, _)| slab.get());
-            allocation.inspect(|allocation| lane.holds(allocation));
-            for start in (0..self.slabs[index].len() as u64).step_by(block_bytes) {
-                let present = allocation.filter(|_| state.present[entries.start + table.len()]);
-                table.push(present.map_or(0, |allocation| allocation.address + start));
-            }
+        let (state, mut table) = (lock(&self.state), vec![0; entries.len()]);
+        for places in compact.map(|span| &self.spans[span]).into_iter().chain([index]) {
+            Self::list_blocks(&state, places, &mut table, lane);
         }
         if state.uploaded[entries.clone()] != table {
             // On another queue, so as not to wait for the kernels so far. They use no entry that has changed.
@@ -250,7 +242,7 @@ impl Paged {
 
     /// Transposed values have no table, so a block of them that holds no token has to hold zeros.
     fn clear_strips(&self, extents: &[Extent]) {
-        let in_use = |extent: &Extent| self.slab(self.slab_of(extent.offset)).is_some_and(|slab| slab.get().is_some());
+        let in_use = |extent: &Extent| self.slab(extent.offset).is_some_and(|slab| slab.get().is_some());
         let strips: Vec<_> = extents.iter().copied().filter(|extent| extent.strips > 1 && in_use(extent)).collect();
         if let Err(error) = self.zero(&strips) {
             lock(&self.state).damage = Some(error);
@@ -268,24 +260,33 @@ impl Memory for Paged {
     }
 
     fn commit_cost(&self, extents: &[Extent]) -> u64 {
-        self.missing(extents).iter().map(|(slab, _)| self.gpu.cost(self.slabs[*slab].len())).sum()
+        lock(&self.state).slabs.missing(extents).iter().map(|(slab, _)| self.gpu.cost(slab.len())).sum()
+    }
+
+    /// If a layer's blocks are scattered over both kinds of place, it may need all the slabs of both.
+    fn resize_bytes(&self) -> u64 {
+        let state = lock(&self.state);
+        let cost = |index: &SpanIndex, is_thinned| state.slabs.cost(&self.gpu, &index.span.range, is_thinned);
+        let excess = |plain: &SpanIndex| {
+            Some(cost(&self.spans[plain.compact?], false) + cost(plain, true).saturating_sub(cost(plain, false)))
+        };
+        // A step needs keys and values. With shared memory each block is a slab, and its compact place is the smaller.
+        2 * self.spans.iter().filter(|_| !self.gpu.shares_memory).filter_map(excess).max().unwrap_or(0)
     }
 
     fn commit(&self, extents: &[Extent], fill: Fill) -> PagerResult<()> {
-        let reserve = |(index, has_strips): (usize, bool)| {
-            Ok((index, Slab::reserve(&self.gpu, self.slabs[index].len(), has_strips)?))
-        };
-        let fresh = self.missing(extents).into_iter().map(reserve).collect::<Result<Vec<_>>>()?;
+        let reserve =
+            |(bytes, has_strips): (Range<usize>, bool)| Ok((Slab::reserve(&self.gpu, bytes.len(), has_strips)?, bytes));
+        let missing = lock(&self.state).slabs.missing(extents);
+        let fresh = missing.into_iter().map(reserve).collect::<Result<Vec<_>>>()?;
         let mut state = lock(&self.state);
-        for (index, slab) in fresh {
-            state.resident += self.gpu.cost(self.slabs[index].len());
-            state.slabs[index] = Some((Arc::new(slab), 0));
+        for (slab, bytes) in fresh {
+            state.resident += self.gpu.cost(bytes.len());
+            state.slabs.insert(bytes, slab);
         }
         for &extent in extents {
             self.enter(&mut state, extent, true);
-            for (index, part) in self.parts(extent) {
-                state.slabs[index].iter_mut().for_each(|(_, committed)| *committed += part.bytes());
-            }
+            state.slabs.commit(extent);
         }
         drop(state);
         let filled = if fill == Fill::Zeros { self.zero(extents) } else { Ok(()) };
@@ -296,16 +297,9 @@ impl Memory for Paged {
         let (mut freed, mut state) = (Vec::new(), lock(&self.state));
         for &extent in extents {
             self.enter(&mut state, extent, false);
-            for (index, part) in self.parts(extent) {
-                state.slabs[index]
-                    .iter_mut()
-                    .for_each(|(_, committed)| *committed = committed.saturating_sub(part.bytes()));
-                if let Some(slab) = state.slabs[index].take_if(|(_, committed)| *committed == 0) {
-                    state.resident -= self.gpu.cost(self.slabs[index].len());
-                    freed.push(slab);
-                }
-            }
+            freed.extend(state.slabs.release(extent));
         }
+        state.resident -= freed.iter().map(|entry| self.gpu.cost(entry.bytes.len())).sum::<u64>();
         drop(state);
         if why != Release::Evicted {
             self.clear_strips(extents);
@@ -316,20 +310,27 @@ impl Memory for Paged {
         self.clear_strips(extents);
     }
 
+    fn note_evicted(&self, extents: &[Extent]) {
+        self.expect_compact_blocks(&mut lock(&self.state), extents);
+    }
+
     fn allocation_of(&self, offset: usize) -> usize {
-        self.slab_of(offset)
+        lock(&self.state).slabs.group_of(offset)
     }
 
     fn slack(&self, offset: usize) -> u64 {
-        let index = self.slab_of(offset);
-        let committed = lock(&self.state).slabs[index].as_ref().map(|(_, committed)| *committed as u64);
-        committed.map_or(0, |committed| self.gpu.cost(self.slabs[index].len()).saturating_sub(committed))
+        let unused = |entry: &Entry| self.gpu.cost(entry.bytes.len()).saturating_sub(entry.committed as u64);
+        lock(&self.state).slabs.beside(offset).map(unused).sum()
+    }
+
+    fn take_driver_work(&self) -> DriverWork {
+        self.gpu.meter.take()
     }
 
     fn host_address(&self, offset: usize) -> Option<*mut u8> {
-        let slab = Some(self.slab_of(offset)).filter(|_| self.gpu.shares_memory)?;
+        let (slab, part) = self.gpu.shares_memory.then(|| self.parts(Extent::contiguous(offset, 1)).next())??;
         // If there is no memory to be had, the transfer that the caller falls back on says so.
-        self.allocation(slab).ok()?.host_address(offset - self.slabs[slab].start)
+        self.allocation(slab).ok()?.host_address(part.offset)
     }
 
     fn read(&self, extent: Extent, out: &mut [u8]) -> PagerResult<()> {
@@ -346,6 +347,36 @@ impl Memory for Paged {
 
     fn write(&self, extent: Extent, data: &[u8]) -> PagerResult<()> {
         Ok(self.each_part(extent, |slab, part, bytes| self.allocation(slab)?.upload(&self.gpu, part, &data[bytes]))?)
+    }
+
+    /// Neighbours in one slab cross the bus together, since each transfer has a fixed cost.
+    fn write_compact(&self, blocks: &[(Extent, &[u8])]) -> PagerResult<()> {
+        let mut rest = blocks;
+        while let Some(&(first, bytes)) = rest.first() {
+            let reach = self.parts(Extent::contiguous(first.offset, PIECE)).next().filter(|_| !self.gpu.shares_memory);
+            let follows = |&(index, (place, _)): &(usize, &(Extent, &[u8]))| {
+                place.offset == first.offset + index * first.len
+                    && reach.is_some_and(|(_, part)| place.end() <= first.offset + part.len)
+            };
+            let together = &rest[..rest.iter().enumerate().take_while(follows).count().max(1)];
+            match reach.filter(|_| together.len() > 1) {
+                None => self.write(Extent::contiguous(first.offset, bytes.len()), bytes)?,
+                Some((slab, part)) => self.allocation(slab)?.upload_as_one(
+                    &self.gpu,
+                    part.offset,
+                    together.len() * first.len,
+                    |pinned| {
+                        for (place, (_, bytes)) in pinned.chunks_mut(first.len).zip(together) {
+                            let (contents, padding) = place.split_at_mut(bytes.len());
+                            contents.copy_from_slice(bytes);
+                            padding.fill(0);
+                        }
+                    },
+                )?,
+            }
+            rest = &rest[together.len()..];
+        }
+        Ok(())
     }
 
     fn write_encoded(&self, blocks: &[(Extent, &[u8])], format: Format, shape: BlockShape) -> PagerResult<bool> {

@@ -35,7 +35,7 @@ impl Slab {
         if let Some(allocation) = self.get() {
             return Ok(allocation);
         }
-        let allocation = Allocation::charged(gpu, self.len, self.charge.clone())?;
+        let allocation = gpu.meter.allocation(|| Allocation::charged(gpu, self.len, self.charge.clone()))?;
         if self.zeroed {
             allocation.fill(&gpu.lane()?.queue, Extent::contiguous(0, self.len), 0)?;
         }

@@ -1,7 +1,7 @@
 //! The search that scales: bisects on a deadline, and frees as much as fits before it.
 //!
-//! For a deadline, items go to flash while storage and the cores have time left, and are then compressed while the
-//! cores have. What should go to flash first depends on which of the two is scarce, so a few orders are tried.
+//! For a deadline, items go to flash while every resource has time left, and are then compressed while the cores and
+//! the driver have. What should go to flash first depends on which of them is scarce, so a few orders are tried.
 
 use std::cmp::Reverse;
 
@@ -49,7 +49,9 @@ pub(super) fn place(items: &[Item], model: &Model, excess: u128) -> Vec<Tier> {
 
     let by_read = best_first(&flash, |step| step.frees as f64 / step.load.read);
     let by_cpu = best_first(&flash, |step| step.frees as f64 / step.load.cpu.max(0.0));
-    for order in [&flash, &by_read, &by_cpu] {
+    let uses_driver = flash.iter().any(|step| step.load.driver > 0.0);
+    let by_driver = uses_driver.then(|| best_first(&flash, |step| step.frees as f64 / step.load.driver.max(0.0)));
+    for order in [&flash, &by_read, &by_cpu].into_iter().chain(&by_driver) {
         consider(order, &[]);
     }
     if !compress.is_empty() {
@@ -58,7 +60,7 @@ pub(super) fn place(items: &[Item], model: &Model, excess: u128) -> Vec<Tier> {
             let item = &items[step.index];
             item.bytes_in(Tier::Compressed).min(step.frees) as f64 / step.load.read
         });
-        for order in [&flash, &by_read, &by_cpu, &by_gain] {
+        for order in [&flash, &by_read, &by_cpu, &by_gain].into_iter().chain(&by_driver) {
             consider(order, &compress);
         }
     }

@@ -49,6 +49,8 @@ pub struct Item {
     pub flash_decodes: bool,
     /// Its size in the compressed tier, or `None` if it may not go there.
     pub compressed_bytes: Option<u64>,
+    /// The bytes that a device's driver copies to bring it back, into one allocation. Zero if no driver has a part.
+    pub upload_bytes: u64,
     /// Where it is now.
     pub now: Tier,
 }
@@ -86,6 +88,10 @@ pub struct Costs {
     pub fault_rate: f64,
     /// Bytes a second that one core decodes, counted after decoding.
     pub decode_rate: f64,
+    /// Bytes a second that a device's driver uploads, for all threads together. By default there is no limit.
+    pub upload_rate: f64,
+    /// Seconds that the driver takes for an allocation, during which it uploads nothing.
+    pub allocation_seconds: f64,
     /// Cores that restoring and compute share.
     pub cores: usize,
     /// Cores that compute keeps busy: about one for a GPU.
@@ -96,7 +102,16 @@ pub struct Costs {
 
 impl Default for Costs {
     fn default() -> Self {
-        Self { read_rate: 1e9, fault_rate: 4e9, decode_rate: 2e9, cores: 1, compute_cores: 1, compute: Vec::new() }
+        Self {
+            read_rate: 1e9,
+            fault_rate: 4e9,
+            decode_rate: 2e9,
+            upload_rate: f64::INFINITY,
+            allocation_seconds: 0.0,
+            cores: 1,
+            compute_cores: 1,
+            compute: Vec::new(),
+        }
     }
 }
 
@@ -131,7 +146,8 @@ pub fn plan(items: &[Item], costs: &Costs, target: u64) -> Plan {
 /// The time that a return takes with each item in the tier at its index.
 ///
 /// Reading from flash and decoding the compressed tier both start at once and go in forward-pass order. A stage
-/// computes when its items are back and the stage before it is done. All three share the cores.
+/// computes when its items are back and the stage before it is done. All three share the cores, and whatever comes
+/// back to a device waits its turn in the driver.
 #[must_use]
 pub fn predict(items: &[Item], costs: &Costs, tiers: &[Tier]) -> Duration {
     Duration::try_from_secs_f64(Model::new(costs).seconds(items, tiers)).unwrap_or(Duration::MAX)

@@ -21,6 +21,7 @@ fn random_costs(rng: &mut SmallRng, stages: usize, bytes: u64) -> Costs {
         cores,
         compute: (0..stages).map(|_| stage * rng.random_range(0.5..1.5)).collect(),
         compute_cores: if rng.random() { cores } else { 1 },
+        ..Costs::default()
     }
 }
 
@@ -103,7 +104,15 @@ fn transformer(read_rate: f64, decode_rate: f64, cores: usize) -> (Vec<Item>, Co
         compressed_bytes: (index % 32 >= 16).then_some(MIB + index * 7919 % 1000),
         ..Item::new(index as usize / 32, 2 * MIB)
     });
-    let costs = Costs { read_rate, decode_rate, fault_rate: 4e9, cores, compute_cores: 2, compute: vec![0.01; 28] };
+    let costs = Costs {
+        read_rate,
+        decode_rate,
+        fault_rate: 4e9,
+        cores,
+        compute_cores: 2,
+        compute: vec![0.01; 28],
+        ..Costs::default()
+    };
     (items.collect(), costs)
 }
 
@@ -147,6 +156,7 @@ fn predictions_match_worked_examples() {
         cores: 2,
         compute_cores: 1,
         compute: vec![3.0, 2.0],
+        ..Costs::default()
     };
     let seconds = |costs: &Costs, tiers: [Tier; 2]| predict(&items, costs, &tiers).as_secs_f64();
     assert_eq!(seconds(&costs, [Resident, Resident]), 5.0);
@@ -157,15 +167,48 @@ fn predictions_match_worked_examples() {
     assert_eq!(seconds(&costs, [Compressed, Flash]), 8.0);
     // Decoding hides behind compute only if compute leaves it a core.
     assert_eq!(seconds(&costs, [Resident, Compressed]), 5.5);
-    assert_eq!(seconds(&Costs { compute_cores: 2, ..costs }, [Resident, Compressed]), 8.0);
+    assert_eq!(seconds(&Costs { compute_cores: 2, ..costs.clone() }, [Resident, Compressed]), 8.0);
+
+    // The driver takes 1 s to allocate for an item and 5 s to upload it, from either tier.
+    let costs = Costs { upload_rate: 200.0, allocation_seconds: 1.0, ..costs };
+    let on_device = items.map(|item| Item { upload_bytes: 1000, ..item });
+    assert_eq!(seconds(&costs, [Compressed, Flash]), 8.0);
+    assert_eq!(predict(&on_device, &costs, &[Compressed, Flash]).as_secs_f64(), 14.0);
+}
+
+#[test]
+fn a_slow_driver_makes_fewer_and_larger_items_leave() {
+    let item = |index: usize| {
+        let bytes = if index.is_multiple_of(2) { 16 * MIB } else { 2 * MIB };
+        Item { compressed_bytes: Some(bytes / 2), upload_bytes: bytes, ..Item::new(0, bytes) }
+    };
+    let items: Vec<_> = (0..100).map(item).collect();
+    let moved = |costs: &Costs| -> Vec<_> {
+        let tiers = items.iter().zip(plan(&items, costs, 740 * MIB).tiers);
+        tiers.filter(|(_, tier)| *tier != Tier::Resident).map(|(item, tier)| (item.bytes, tier)).collect()
+    };
+    let costs = Costs { read_rate: 3e9, cores: 16, ..Costs::default() };
+    assert!(moved(&costs).iter().any(|(_, tier)| *tier == Tier::Compressed));
+    // Compressing would make twice the bytes cross the bus, and small items would take more allocations.
+    assert_eq!(moved(&Costs { upload_rate: 3e9, allocation_seconds: 1e-3, ..costs }), [(16 * MIB, Tier::Flash); 10]);
 }
 
 #[test]
 fn senseless_input_still_gives_a_plan_that_fits() {
-    let items = [Item::new(usize::MAX, u64::MAX), Item::new(0, 0), Item::new(1, u64::MAX), Item::new(0, 5)];
+    let items = [Item::new(usize::MAX, u64::MAX), Item::new(0, 0), Item::new(1, u64::MAX), Item::new(0, 5)]
+        .map(|item| Item { upload_bytes: item.bytes, ..item });
     for number in [0.0, -1.0, f64::NAN, f64::INFINITY, f64::MIN_POSITIVE, f64::MAX] {
         let (read_rate, fault_rate, decode_rate) = (number, number, number);
-        let costs = Costs { read_rate, fault_rate, decode_rate, cores: 0, compute_cores: 9, compute: vec![number; 2] };
+        let costs = Costs {
+            read_rate,
+            fault_rate,
+            decode_rate,
+            upload_rate: number,
+            allocation_seconds: number,
+            cores: 0,
+            compute_cores: 9,
+            compute: vec![number; 2],
+        };
         assert!(held(&items, &plan(&items, &costs, 5).tiers) <= 5);
         assert_eq!(plan(&[], &costs, 0).tiers, []);
     }

@@ -12,7 +12,7 @@ use super::parts::unit::{Residence, Unit};
 use super::save::Move;
 use super::{Need, State};
 use crate::error::Result;
-use crate::layout::{Blob, Extent, Format, RegionId, UnitId, Units};
+use crate::layout::{Blob, Extent, Format, Pool, RegionId, UnitId, Units};
 use crate::memory::{Fill, Release};
 use crate::os::Buffer;
 use crate::planner::Tier;
@@ -71,6 +71,11 @@ impl Mover<'_, '_> {
         let unit = &self.table[id];
         let is_due = unit.is_compact && unit.residence == Residence::Absent && self.table.is_idle(id);
         let Some(blob) = unit.blob.clone().filter(|_| is_due) else { return };
+        // On a device, the first block of an allocation pays for all of it.
+        let cost = self.commit_cost(&[id]);
+        if cost[Pool::Total] > self.table.part(id).bytes() && !self.fits(cost) {
+            return;
+        }
         self.table.update(&id.alone(), |unit| (unit.residence, unit.blob) = (Residence::Loading, None));
         let placed = self.call_for(id, |memory, extent| {
             memory.commit(&[extent], Fill::Restore)?;

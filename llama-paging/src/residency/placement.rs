@@ -71,6 +71,7 @@ impl State {
 
     fn item(&self, stage: usize, group: &[Member<'_>], compress: bool) -> Item {
         let (first, mut item, mut compressed) = (&group[0], Item::new(stage, 0), 0);
+        let uploads = self.table.region(first.id.region).capabilities.uploads;
         for &Member { id, part, unit, compacted, .. } in group {
             let (bytes, is_compact) = (compacted.unwrap_or(part.bytes()), unit.is_compact || compacted.is_some());
             let size_in = |tier| match is_compact {
@@ -80,6 +81,9 @@ impl State {
             item.bytes += bytes;
             item.flash_bytes +=
                 unit.slot.as_ref().map_or(size_in(Tier::Flash), |slot| slot.address.padded_len() as u64);
+            // A device decodes the lossy formats itself.
+            let uploaded = if self.format_in(Tier::Flash, id).is_lossy() { size_in(Tier::Flash) } else { bytes };
+            item.upload_bytes += if uploads { uploaded } else { 0 };
             item.flash_decodes |= !is_compact && !matches!(self.format_in(Tier::Flash, id), Format::Raw | Format::Lz4);
             compressed += if unit.blob.is_some() { unit.blob_bytes() } else { size_in(Tier::Compressed) };
         }

@@ -244,7 +244,7 @@ impl Guard<'_> {
         let keeps_workspace = self.workers.count > 0;
 
         let (start, mut read_until) = (Instant::now(), None);
-        let (outcome, on_core, workspace) = self.unlocked(|| {
+        let (outcome, on_core, driver_work, workspace) = self.unlocked(|| {
             let start_on_core = thread_time();
             // The next read starts while this job checks and decodes.
             let mut on_read = |bytes| {
@@ -254,9 +254,15 @@ impl Guard<'_> {
             };
             let outcome = catch_panic(|| job.run(&mut workspace, &mut on_read));
             let on_core = thread_time() - start_on_core;
+            let driver_work = job.region.memory.take_driver_work();
             // Whoever waits to free the region must hold the last reference to its memory.
             drop(job);
-            (outcome, on_core, Some(workspace).filter(|workspace| keeps_workspace && workspace.footprint() > 0))
+            (
+                outcome,
+                on_core,
+                driver_work,
+                Some(workspace).filter(|workspace| keeps_workspace && workspace.footprint() > 0),
+            )
         });
 
         if read_until.is_none() {
@@ -264,6 +270,7 @@ impl Guard<'_> {
         }
         let waited = read_until.filter(|_| THREAD_TIME_COUNTS_WAITS).map_or(0.0, |end| (end - start).as_secs_f64());
         self.costs.note_restore(format, bytes, (on_core - waited).max(0.0));
+        self.costs.note_driver_work(driver_work);
         self.timeline.record(Activity::Decode, layer, read_until.unwrap_or(start)..Instant::now(), bytes);
         self.note_outcome(units, outcome, &lossy);
         self.staging.unreserve(staging);

@@ -3,7 +3,7 @@
 use super::{Job, Origin, ReusedBuffer, Workspace, address_of, is_aligned};
 use crate::codec::{self, Format};
 use crate::error::{PagerError, Result};
-use crate::layout::{Extent, Part};
+use crate::layout::Part;
 use crate::memory::Memory;
 use crate::store::Slot;
 
@@ -55,10 +55,7 @@ pub(super) fn restore(job: &Job, workspace: &mut Workspace, on_read: &mut dyn Fn
     }
 
     if job.is_compact {
-        let write = |block: &Held<'_>| {
-            memory.write(Extent::contiguous(block.part.extent.offset, block.bytes.len()), block.bytes)
-        };
-        return held.iter().try_for_each(write);
+        return memory.write_compact(&held.iter().map(|block| (block.part.extent, block.bytes)).collect::<Vec<_>>());
     }
     for same in held.chunk_by(|a, b| a.origin.format() == b.origin.format()) {
         let blocks: Vec<_> = same.iter().map(|block| (block.part.extent, block.bytes)).collect();

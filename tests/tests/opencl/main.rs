@@ -1,6 +1,7 @@
 //! Whole models on the OpenCL device. Its kernels are tested one by one inside the crate.
 
 mod absence;
+mod compact;
 mod models;
 mod paging;
 #[cfg(feature = "mtmd")]
@@ -12,7 +13,7 @@ use std::path::Path;
 use llama_paging::context::params::{KvCacheType, LlamaContextParams};
 use llama_paging::model::LlamaModel;
 use llama_paging::model::params::LlamaModelParams;
-use llama_paging::opencl::{self, Device, Options};
+use llama_paging::opencl::{self, Device, DeviceInfo, Options};
 use llama_paging_tests::{load_with, relative_difference};
 
 /// The device as users get it: on PoCL, with memory that is shared with the CPU.
@@ -25,6 +26,10 @@ fn device() -> Device {
 /// That device, and the same with plain buffers, as on a discrete card.
 fn both_kinds() -> [Device; 2] {
     [device(), opencl::enable_with(&Options::new().with_plain_buffers(true)).expect("plain buffers work")]
+}
+
+fn listing(device: Device) -> DeviceInfo {
+    opencl::devices().unwrap().into_iter().find(|entry| entry.name == device.name()).expect("the device is listed")
 }
 
 fn quantised(params: LlamaContextParams, cache: KvCacheType) -> LlamaContextParams {

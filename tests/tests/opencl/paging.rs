@@ -1,13 +1,13 @@
 //! Eviction and return on the device. The reference is always the same device with no pager.
 
+use llama_paging::Pager;
 use llama_paging::context::params::{KvCacheType, LlamaContextParams};
 use llama_paging::model::LlamaModel;
-use llama_paging::opencl::{self, Device, DeviceInfo, Options};
-use llama_paging::{KvCodec, Pager};
+use llama_paging::opencl::{self, Device, Options};
 use llama_paging_tests::*;
 
 use crate::sequences::rearrange;
-use crate::{assert_close, both_kinds, device, load_on, quantised};
+use crate::{assert_close, both_kinds, device, listing, load_on, quantised};
 
 /// Evicts to 0, 25, 50 and 75% in turn, and checks that the device got the memory back.
 fn evictor(pager: &Pager, device: Device) -> impl FnMut() {
@@ -22,10 +22,6 @@ fn evictor(pager: &Pager, device: Device) -> impl FnMut() {
         // Small tensors and the block tables stay.
         assert!(stats.resident_bytes <= (before * share / 4).max(before / 20), "{share}/4 of {before}: {stats:?}");
     }
-}
-
-fn listing(device: Device) -> DeviceInfo {
-    opencl::devices().unwrap().into_iter().find(|entry| entry.name == device.name()).expect("the device is listed")
 }
 
 fn talk(model: &LlamaModel, params: &LlamaContextParams, prompt: usize, between: impl FnMut()) -> Vec<f32> {
@@ -137,33 +133,5 @@ fn a_budget_below_the_working_set_streams_layers_through_the_device() {
             assert!(stats.resident_bytes.max(device.allocated_bytes()) <= budget, "over {budget}: {stats:?}");
         });
         assert_identical(&expected, &actual, "under a budget");
-    }
-}
-
-#[test]
-fn lossy_blocks_come_back_the_same_from_the_device_as_from_the_cpu() {
-    let _exclusive = exclusive();
-    let path = model_path(Spec::tiny(Family::Qwen3));
-    let ask = |device, between: &dyn Fn()| {
-        let model = load_on(device, &path);
-        let mut context = context(&model, context_params(1280));
-        // Q4 spares the first block and the latest ones.
-        decode(&mut context, &tokens(1, 1100));
-        between();
-        decode(&mut context, &tokens(2, 8))
-    };
-    let exact = ask(device(), &|| ());
-    if !listing(device()).shares_memory {
-        eprintln!("SKIPPED without shared memory: the comparison with blocks that the CPU decodes");
-    }
-    for (codec, share) in [(KvCodec::Q8, 0.02), (KvCodec::Q4, 0.3)] {
-        // Shared memory is decoded by the CPU, and plain buffers by the device.
-        let [first, second] = both_kinds().map(|device| {
-            let pager = Pager::new(pager_config().with_kv_codec(codec)).unwrap();
-            ask(device, &|| drop(pager.evict_to(0).unwrap()))
-        });
-        assert_identical(&first, &second, format_args!("{codec:?}"));
-        assert!(max_difference(&exact, &first) > 0.0, "{codec:?} lost nothing, so it was not used");
-        assert_close(&exact, &first, share, format_args!("{codec:?}"));
     }
 }

@@ -8,7 +8,7 @@ use llama_cpp_sys_2::*;
 use llama_paging_sys as raw;
 
 use super::{Node, guarded};
-use crate::layout::Extent;
+use crate::layout::{BlockShape, Extent, Format};
 use crate::opencl::allocation::Allocation;
 use crate::opencl::driver::Queue;
 use crate::opencl::error::{OpenClError, Result};
@@ -97,6 +97,16 @@ pub(in crate::opencl) fn place(lane: &mut Lane, node: Node) -> Result<Place> {
             lane.holds(&allocation);
             Ok(Place { address: allocation.address + offset as u64, ..Place::default() })
         }
+    }
+}
+
+/// How the compact blocks behind a view of a cache are coded, if there are any.
+pub(in crate::opencl) fn compact_blocks(node: Node) -> Option<(Format, BlockShape)> {
+    let buffer = node.root().buffer;
+    // SAFETY: a node's buffer is alive.
+    match &unsafe { is_ours(buffer).then(|| contents(buffer)) }?.0.storage {
+        Storage::Paged(paged) => paged.compact_blocks(node.data.addr() - BASE),
+        Storage::Plain(_) => None,
     }
 }
 

@@ -117,6 +117,10 @@ impl Provider for Registration {
         self.gpu().capabilities()
     }
 
+    fn reads_compact_blocks(&self) -> bool {
+        true
+    }
+
     fn allocate(&self, request: &BufferRequest<'_>) -> PagerResult<(ggml_backend_buffer_t, Arc<dyn Memory>)> {
         if self.gpu().is_inherited() {
             return Err(PagerError::Forked);

@@ -4,10 +4,10 @@ use llama_cpp_sys_2::*;
 
 use super::mul_mat::is_readable;
 use super::operand::{Operand, arguments};
-use crate::codec::BLOCK_TOKENS;
+use crate::codec::{BLOCK_TOKENS, Format, Role};
 use crate::opencl::driver::Grid;
 use crate::opencl::error::{OpenClError, Result};
-use crate::opencl::ggml::Node;
+use crate::opencl::ggml::{Node, compact_blocks};
 use crate::opencl::lane::Lane;
 use crate::opencl::programs::Variant;
 use crate::opencl::tuning::{MIN_GROUP, Style};
@@ -65,11 +65,21 @@ impl<'a> Attention<'a> {
 
     fn divide(&self, lane: &Lane, queries: usize) -> Result<Division> {
         let ([head, cells, ..], tuning) = (self.k.shape(), &lane.gpu.tuning);
+        // A cache gets the variant that can decode only once it has a compact block.
+        let [(key_bits, keys_run_down), (value_bits, values_run_down)] = [self.k, self.v].map(|cache| {
+            compact_blocks(cache).map_or((0, 0), |(format, shape)| {
+                (if format == Format::Q8 { 8 } else { 4 }, usize::from(shape.role == Role::Key))
+            })
+        });
         let constants = [
             ("HEAD", head),
             ("CAPPED", (self.out.float_parameter(2) != 0.0).into()),
             ("KEY_TYPE", self.k.type_ as usize),
             ("VALUE_TYPE", self.v.type_ as usize),
+            ("KEY_BITS", key_bits),
+            ("KEYS_RUN_DOWN", keys_run_down),
+            ("VALUE_BITS", value_bits),
+            ("VALUES_RUN_DOWN", values_run_down),
         ];
         let is_mask_aligned = self.mask.is_none_or(|mask| mask.is_aligned(8));
         let suits_matrix_units =

@@ -1,9 +1,9 @@
 use llama_cpp_sys_2::*;
 use rand::Rng;
 
-use super::harness::{Builder, agrees, op};
+use super::harness::{Builder, Tensor, agrees, op, run};
 use super::{both, is_real_gpu, portable};
-use crate::codec::BLOCK_TOKENS;
+use crate::codec::{BLOCK_TOKENS, Format, Role};
 use crate::opencl::ggml::Registration;
 
 #[derive(Clone, Copy, Debug)]
@@ -22,6 +22,8 @@ struct Case {
     masked: bool,
     /// Of the keys and of the values.
     types: [ggml_type; 2],
+    /// A codec, and the blocks of the keys and of the values that it has coded.
+    coded: Option<(Format, [&'static [usize]; 2])>,
 }
 
 const BASE: Case = Case {
@@ -36,44 +38,56 @@ const BASE: Case = Case {
     cap: 0.0,
     masked: true,
     types: [GGML_TYPE_F16; 2],
+    coded: None,
 };
+
+/// With `compact`, the coded blocks are in their compact places.
+fn graph(b: &mut Builder, case: Case, compact: bool) -> Tensor {
+    let Case { head, kv_heads, tokens, cells, streams, .. } = case;
+    // Stream 0 of the cache is left out, so that the views start at an offset.
+    let blocks = cells.div_ceil(BLOCK_TOKENS);
+    let holes: Vec<_> = case.holes.iter().map(|hole| hole + blocks).chain(0..blocks).collect();
+    let [k, v] = [(0, Role::Key), (1, Role::Value)].map(|(side, role)| {
+        let cache = match case.coded {
+            None => b.cache_of(case.types[side], head * kv_heads, blocks, streams + 1, &holes),
+            Some((format, coded)) => {
+                let coded: Vec<_> = coded[side].iter().map(|block| block + blocks).collect();
+                b.coded_cache((format, role), [head * kv_heads, blocks, streams + 1], &coded, compact)
+            }
+        };
+        // SAFETY: the tensor is alive.
+        let [_, row, stream, _] = unsafe { (*cache).nb };
+        let [head, cells, kv_heads, streams] = [head, cells, kv_heads, streams].map(|len| len as i64);
+        op!(b, ggml_view_4d(cache, head, cells, kv_heads, streams, row, row / kv_heads as usize, stream, stream))
+    });
+    let q = b.floats([head, kv_heads * case.group, tokens, streams]);
+    let q = op!(b, ggml_permute(q, 0, 2, 1, 3));
+    // Each stream has its own length, and some cells belong to other sequences.
+    let mut bias = Vec::new();
+    for last in (0..streams).flat_map(|stream| (0..tokens).map(move |token| cells - 3 - 50 * stream - tokens + token)) {
+        let mut sees = |cell| cell == last || (cell < last && last - cell < case.window && b.rng.random_bool(0.9));
+        bias.extend((0..cells).map(|cell| if sees(cell) { 0.0 } else { f32::NEG_INFINITY }));
+    }
+    let mask =
+        if case.masked { b.values(GGML_TYPE_F16, [cells, tokens, 1, streams], &bias) } else { std::ptr::null_mut() };
+    op!(b, ggml_flash_attn_ext(q, k, v, mask, 4.0 / (head as f32).sqrt(), 0.0, case.cap))
+}
 
 /// Returns the name of the kernel that ran.
 fn check(device: Registration, case: Case) -> &'static str {
-    let Case { head, kv_heads, tokens, cells, streams, .. } = case;
     // The CPU sums values in F16 for few tokens, and that error grows with the context.
-    let tolerance = if cells > 1000 { 0.1 } else { 0.03 };
+    let tolerance = if case.cells > 1000 { 0.1 } else { 0.03 };
     // It also rounds the queries to eight bits for quantised keys.
     let tolerance = if case.types[0] == GGML_TYPE_F16 { tolerance } else { tolerance + 0.03 };
-    let build = |b: &mut Builder| {
-        // Stream 0 of the cache is left out, so that the views start at an offset.
-        let blocks = cells.div_ceil(BLOCK_TOKENS);
-        let holes: Vec<_> = case.holes.iter().map(|hole| hole + blocks).chain(0..blocks).collect();
-        let [k, v] = case.types.map(|kind| {
-            let cache = b.cache_of(kind, head * kv_heads, blocks, streams + 1, &holes);
-            // SAFETY: the tensor is alive.
-            let [_, row, stream, _] = unsafe { (*cache).nb };
-            let [head, cells, kv_heads, streams] = [head, cells, kv_heads, streams].map(|len| len as i64);
-            op!(b, ggml_view_4d(cache, head, cells, kv_heads, streams, row, row / kv_heads as usize, stream, stream))
-        });
-        let q = b.floats([head, kv_heads * case.group, tokens, streams]);
-        let q = op!(b, ggml_permute(q, 0, 2, 1, 3));
-        // Each stream has its own length, and some cells belong to other sequences.
-        let mut bias = Vec::new();
-        for last in
-            (0..streams).flat_map(|stream| (0..tokens).map(move |token| cells - 3 - 50 * stream - tokens + token))
-        {
-            let mut sees = |cell| cell == last || (cell < last && last - cell < case.window && b.rng.random_bool(0.9));
-            bias.extend((0..cells).map(|cell| if sees(cell) { 0.0 } else { f32::NEG_INFINITY }));
-        }
-        let mask = if case.masked {
-            b.values(GGML_TYPE_F16, [cells, tokens, 1, streams], &bias)
-        } else {
-            std::ptr::null_mut()
-        };
-        op!(b, ggml_flash_attn_ext(q, k, v, mask, 4.0 / (head as f32).sqrt(), 0.0, case.cap))
-    };
-    let kernels = device.gpu().profile.during(|| drop(agrees(device, &format!("{case:?}"), tolerance, build)));
+    let mut result = Vec::new();
+    let kernels = device
+        .gpu()
+        .profile
+        .during(|| result = agrees(device, &format!("{case:?}"), tolerance, |b| graph(b, case, true)));
+    if case.coded.is_some() {
+        let decoded = run(Some(device), false, &|b| graph(b, case, false)).unwrap();
+        assert!(result.iter().map(|value| value.to_bits()).eq(decoded.iter().map(|value| value.to_bits())), "{case:?}");
+    }
     kernels
         .iter()
         .map(|kernel| kernel.name)
@@ -125,6 +139,28 @@ fn quantised_keys_and_values_need_not_be_alike() {
             }
         }
     }
+}
+
+#[test]
+fn compact_blocks_give_the_bits_of_decoded_ones() {
+    let coded = |format| Some((format, [&[0, 2, 3][..], &[1, 2]]));
+    let (q8, q4) = (coded(Format::Q8), coded(Format::Q4));
+    let case = Case { cells: 320, streams: 2, window: 130, ..BASE };
+    for (device, coded) in both().into_iter().zip([q8, q4]) {
+        // The second head of 40 lies across two groups of the values.
+        check(device, Case { head: 40, coded, ..case });
+        for (head, tokens) in [(64, 1), (128, 8), (128, 77), (256, 1), (256, 77)].into_iter().filter(|_| is_real_gpu())
+        {
+            for coded in [q8, q4] {
+                check(device, Case { head, tokens, coded, window: 1000, ..case });
+            }
+        }
+    }
+    let coded = Some((Format::Q8, [&[0][..], &[1]]));
+    assert_eq!(
+        check(portable(), Case { tokens: 32, group: 1, streams: 1, window: 40, coded, ..case }),
+        "attention_tiled"
+    );
 }
 
 #[test]

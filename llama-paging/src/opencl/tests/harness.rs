@@ -7,7 +7,7 @@ use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 
-use crate::codec::BLOCK_TOKENS;
+use crate::codec::{self, BLOCK_TOKENS, BlockShape, Format, Role};
 use crate::layout::{Extent, Span, SpanKind};
 use crate::memory::{BufferRequest, Contents, Fill, Memory, Provider};
 use crate::opencl::ggml::Registration;
@@ -73,7 +73,47 @@ impl Builder {
         self.cache_of(GGML_TYPE_F16, channels, blocks, streams, holes)
     }
 
-    /// The same in any type.
+    /// A random F16 cache tensor without holes, whose `coded` blocks have been through `format`. With `compact`, a
+    /// device has those in their compact places, and otherwise decoded.
+    pub fn coded_cache(
+        &mut self,
+        (format, role): (Format, Role),
+        [channels, blocks, streams]: [usize; 3],
+        coded: &[usize],
+        compact: bool,
+    ) -> Tensor {
+        let (shape, len) = (BlockShape { role, channels, transposed: false }, 2 * channels * BLOCK_TOKENS);
+        let mut bytes = encode(GGML_TYPE_F16, channels, &self.noise(len / 2 * blocks * streams));
+        let through_codec = |&block: &usize| {
+            let plain = &mut bytes[block * len..][..len];
+            let encoded = codec::encode(format, shape, plain).unwrap();
+            codec::decode(format, shape, &encoded, plain).unwrap();
+            encoded
+        };
+        let encoded: Vec<_> = coded.iter().map(through_codec).collect();
+        let tensor_shape = [channels, blocks * BLOCK_TOKENS, streams, 1];
+        let Some(device) = self.device.filter(|_| compact) else {
+            return self.bytes(GGML_TYPE_F16, tensor_shape, bytes);
+        };
+
+        let block_bytes = encoded[0].len().next_multiple_of(4096);
+        let spans = [
+            Span { range: 0..bytes.len(), kind: SpanKind::Blocks { block_bytes: len, streams } },
+            Span {
+                range: bytes.len()..bytes.len() + blocks * streams * block_bytes,
+                kind: SpanKind::Compact { of: 0, block_bytes, format, shape },
+            },
+        ];
+        let plain: Vec<_> = (0..blocks * streams).filter(|block| !coded.contains(block)).collect();
+        let (tensor, memory) = self.paged(device, GGML_TYPE_F16, tensor_shape, &spans, &plain, &bytes);
+        let places: Vec<_> =
+            coded.iter().map(|block| Extent::contiguous(bytes.len() + block * block_bytes, block_bytes)).collect();
+        memory.commit(&places, Fill::Restore).unwrap();
+        memory.write_compact(&places.into_iter().zip(encoded.iter().map(Vec::as_slice)).collect::<Vec<_>>()).unwrap();
+        tensor
+    }
+
+    /// A random cache tensor in any type.
     pub fn cache_of(
         &mut self,
         kind: ggml_type,
@@ -91,24 +131,32 @@ impl Builder {
         let Some(device) = self.device else { return self.bytes(kind, shape, bytes) };
 
         let span = Span { range: 0..bytes.len(), kind: SpanKind::Blocks { block_bytes, streams: 1 } };
-        let (buffer, memory) = device
-            .allocate(&BufferRequest {
-                buffer_type: device.buffer_type(),
-                spans: &[span],
-                contents: Contents::Kv,
-                trap: false,
-            })
-            .unwrap();
-        for block in order {
+        self.paged(device, kind, shape, &[span], &order, &bytes).0
+    }
+
+    /// A tensor in the first of `spans`, in which these blocks of `bytes` are committed.
+    fn paged(
+        &mut self,
+        device: Registration,
+        kind: ggml_type,
+        shape: [usize; 4],
+        spans: &[Span],
+        blocks: &[usize],
+        bytes: &[u8],
+    ) -> (Tensor, Arc<dyn Memory>) {
+        let request = BufferRequest { buffer_type: device.buffer_type(), spans, contents: Contents::Kv, trap: false };
+        let (buffer, memory) = device.allocate(&request).unwrap();
+        let block_bytes = bytes.len() / (shape[1] / BLOCK_TOKENS * shape[2]);
+        for block in blocks {
             let extent = Extent::contiguous(block * block_bytes, block_bytes);
             memory.commit(&[extent], Fill::Restore).unwrap();
             memory.write(extent, &bytes[extent.offset..][..block_bytes]).unwrap();
         }
-        let tensor = op!(self, ggml_new_tensor_3d(kind, channels as i64, shape[1] as i64, streams as i64));
+        let tensor = op!(self, ggml_new_tensor_3d(kind, shape[0] as i64, shape[1] as i64, shape[2] as i64));
         // SAFETY: the buffer is as large as the tensor, and outlives it.
         unsafe { ggml_backend_tensor_alloc(buffer, tensor, ggml_backend_buffer_get_base(buffer)) };
-        self.paged.push((buffer, memory));
-        tensor
+        self.paged.push((buffer, memory.clone()));
+        (tensor, memory)
     }
 
     /// All of the tensor that owns the memory of `tensor`.

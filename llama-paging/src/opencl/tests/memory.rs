@@ -4,11 +4,12 @@ use half::f16;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
-use super::{both, is_simulated, portable};
+use super::{both, facts, is_simulated, open, portable};
 use crate::PagerError;
 use crate::codec::{self, BLOCK_TOKENS, BlockShape, Format, Role};
 use crate::layout::{Extent, Span, SpanKind};
 use crate::memory::{Fill, Memory, Release, Scratch};
+use crate::opencl::Options;
 use crate::opencl::ggml::Registration;
 use crate::opencl::paged::Paged;
 use crate::opencl::plain::Plain;
@@ -69,6 +70,55 @@ fn transposed_blocks_read_as_zeros_unless_they_hold_tokens() {
         assert_eq!(read(&*memory, block(1)), data);
         assert_eq!(read(&*memory, Extent::contiguous(1536, 1536)), [&[0; 512], &data[512..1024], &[0; 512]].concat());
     }
+}
+
+#[test]
+fn the_latest_block_takes_a_small_slab_once_the_others_are_compact() {
+    const BLOCK: usize = 4 << 20;
+    let (format, shape) = (Format::Q8, BlockShape { role: Role::Key, channels: 8192, transposed: false });
+    let spans = [
+        Span { range: 0..8 * BLOCK, kind: SpanKind::Blocks { block_bytes: BLOCK, streams: 1 } },
+        Span { range: 8 * BLOCK..12 * BLOCK, kind: SpanKind::Compact { of: 0, block_bytes: BLOCK / 2, format, shape } },
+    ];
+    let memory = Paged::new(portable().gpu(), &spans).unwrap();
+    let [fifth, sixth] = [4, 5].map(|block| [Extent::contiguous(block * BLOCK, BLOCK)]);
+    memory.commit(&fifth, Fill::Restore).unwrap();
+    assert_eq!((memory.resident_bytes(), memory.slack(4 * BLOCK)), (4 * BLOCK as u64, 3 * BLOCK as u64));
+
+    memory.note_evicted(&[Extent::contiguous(8 * BLOCK, BLOCK / 2)]);
+    assert_eq!(memory.commit_cost(&sixth), 0, "a large slab serves for as long as it exists");
+    memory.release(&fifth, Release::Evicted);
+    memory.commit(&[fifth, sixth].concat(), Fill::Restore).unwrap();
+    let across = Extent::contiguous(5 * BLOCK - 3, 6);
+    memory.write(across, b"border").unwrap();
+    assert_eq!(read(&memory, across), b"border");
+    assert_eq!((memory.resident_bytes(), memory.slack(4 * BLOCK)), (2 * BLOCK as u64, 0));
+    memory.release(&fifth, Release::Evicted);
+    assert_eq!(memory.resident_bytes(), BLOCK as u64);
+}
+
+#[test]
+fn compact_blocks_that_are_neighbours_in_a_slab_are_uploaded_together() {
+    const PLACE: usize = 64 << 10;
+    let (format, shape) = (Format::Q8, BlockShape { role: Role::Key, channels: 224, transposed: false });
+    let spans = [
+        Span { range: 0..32 * PLACE, kind: SpanKind::Blocks { block_bytes: 2 * PLACE, streams: 1 } },
+        Span { range: 32 * PLACE..48 * PLACE, kind: SpanKind::Compact { of: 0, block_bytes: PLACE, format, shape } },
+    ];
+    // A device of its own, so that no other test's work is counted.
+    let device = open(&facts(), &Options::new().with_plain_buffers(true));
+    let memory = Paged::new(device.gpu(), &spans).unwrap();
+    let blocks =
+        [3, 4, 5, 6, 9].map(|block| (Extent::contiguous((32 + block) * PLACE, PLACE), vec![block as u8; PLACE - 100]));
+    memory.commit(&blocks.each_ref().map(|(place, _)| *place), Fill::Restore).unwrap();
+    memory.write_compact(&blocks.each_ref().map(|(place, bytes)| (*place, &bytes[..]))).unwrap();
+    assert!(blocks.iter().all(|(place, bytes)| read(&memory, Extent::contiguous(place.offset, bytes.len())) == *bytes));
+
+    // Blocks that go together take their padding along. Without a coarse granule, a slab ends after block 3.
+    let (slabs, alone) = if device.gpu().tuning.granule > PLACE { (1, 1) } else { (3, 2) };
+    let work = memory.take_driver_work();
+    assert_eq!((work.allocations, work.uploaded_bytes), (slabs, (5 * PLACE - alone * 100) as u64));
+    assert!(work.allocation_seconds > 0.0 && work.upload_seconds > 0.0);
 }
 
 #[test]

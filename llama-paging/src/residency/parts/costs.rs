@@ -5,12 +5,16 @@ use std::time::{Duration, Instant};
 use super::estimate::{Correction, PerByte, Recent};
 use crate::config::PagerConfig;
 use crate::layout::{BLOCK_TOKENS, Format};
+use crate::memory::DriverWork;
 use crate::os::threads::{available_cores, process_time};
 use crate::planner::Costs;
 use crate::restore::{self, Survey};
 
 /// A shorter burst of reads measures latency and not speed.
 const MIN_BURST: u64 = 8 << 20;
+
+/// An allocation counts as so many bytes in its estimate, which makes a batch of a few dozen.
+const ALLOCATION_WEIGHT: u64 = 16 << 20;
 
 /// The reads since flash was last idle.
 struct Burst {
@@ -48,6 +52,9 @@ pub struct CostModel {
     read_time: PerByte,
     /// One core's time to put a byte in place, by the format that it was held in.
     restore_time: [PerByte; 5],
+    /// A device's driver's time, which is zero until it has been measured.
+    upload_time: PerByte,
+    allocation_time: PerByte,
     /// Encoded bytes for each decoded one, by format.
     size: [PerByte; 5],
     burst: Burst,
@@ -74,6 +81,8 @@ impl Default for CostModel {
             format: Format::Lossless,
             read_time: PerByte::guess(1e-9),
             restore_time: [1e-9; 5].map(PerByte::guess),
+            upload_time: PerByte::guess(0.0),
+            allocation_time: PerByte::guess(0.0),
             // Raw, LZ4, lossless, Q8 and Q4, on the KV of a real model.
             size: [1.0, 1.0, 0.87, 0.54, 0.3].map(PerByte::guess),
             burst: Burst::begin(),
@@ -125,6 +134,15 @@ impl CostModel {
     pub fn note_restore(&mut self, format: Option<Format>, bytes: u64, seconds: f64) {
         if let Some(format) = format.filter(|_| bytes >= 256 << 10) {
             self.restore_time[format as usize].observe(seconds, bytes);
+        }
+    }
+
+    pub fn note_driver_work(&mut self, work: DriverWork) {
+        if work.uploaded_bytes > 0 {
+            self.upload_time.observe(work.upload_seconds, work.uploaded_bytes);
+        }
+        if work.allocations > 0 {
+            self.allocation_time.observe(work.allocation_seconds, work.allocations * ALLOCATION_WEIGHT);
         }
     }
 
@@ -203,6 +221,8 @@ impl CostModel {
             read_rate: self.read_rate(),
             fault_rate: fault_time.recip(),
             decode_rate: (self.restore_time[self.format as usize].get() - fault_time).max(fault_time / 4.0).recip(),
+            upload_rate: self.upload_time.get().recip(),
+            allocation_seconds: self.allocation_time.get() * ALLOCATION_WEIGHT as f64,
             cores: self.cores,
             compute_cores: self.compute_threads.min(self.cores),
             compute: stage_bytes.map(|bytes| bytes as f64 * seconds_per_byte).collect(),
@@ -221,6 +241,22 @@ mod tests {
         model.reads_began();
         model.note_read(MIN_BURST - 1, true);
         assert_eq!((model.depth, model.read_rate().round(), model.bytes_read), (3, 2e8, MIN_BURST - 1));
+    }
+
+    #[test]
+    fn a_driver_costs_nothing_until_it_has_been_timed() {
+        let mut model = CostModel::default();
+        model.note_driver_work(DriverWork::default());
+        let costs = model.costs([1].into_iter());
+        assert_eq!((costs.upload_rate, costs.allocation_seconds), (f64::INFINITY, 0.0));
+        model.note_driver_work(DriverWork {
+            allocations: 64,
+            allocation_seconds: 0.032,
+            uploaded_bytes: 4_000_000_000,
+            upload_seconds: 0.5,
+        });
+        let costs = model.costs([1].into_iter());
+        assert_eq!(((costs.upload_rate / 1e8).round(), (costs.allocation_seconds * 1e5).round()), (80.0, 50.0));
     }
 
     #[test]
