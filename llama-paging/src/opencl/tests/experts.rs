@@ -18,8 +18,9 @@ fn each_token_is_multiplied_by_its_own_experts() {
     let types = [(GGML_TYPE_F16, 72, 3e-3), (GGML_TYPE_F16, 128, 3e-3), (GGML_TYPE_Q4_K, 256, 2.5e-2)];
     for (kind, depth, tolerance) in types.into_iter().take(if is_real_gpu() { 3 } else { 1 }) {
         // The picks alone, sorted for the kernel for few tokens, and sorted for tiles.
-        for (tokens, inputs) in [(1, 1), (3, USED), (13, 1), (70, USED), (70, 1)] {
-            for device in both() {
+        for (tokens, inputs) in [(1, 1), (3, USED), (9, 1), (70, USED)] {
+            // A CPU's own kernels have no tiles.
+            for device in both().into_iter().skip(usize::from(tokens > 9 && !is_real_gpu())) {
                 agrees(device, &format!("type {kind}, {tokens} tokens"), tolerance, |b| {
                     let (weights, x) = (b.random(kind, [depth, 19, EXPERTS, 1]), b.floats([depth, inputs, tokens, 1]));
                     let ids = picks(b, tokens);

@@ -16,6 +16,8 @@ const MIN_BURST: u64 = 8 << 20;
 /// An allocation counts as so many bytes in its estimate, which makes a batch of a few dozen.
 const ALLOCATION_WEIGHT: u64 = 16 << 20;
 
+const MAX_SETUP_SECONDS: f64 = 0.1;
+
 /// The reads since flash was last idle.
 struct Burst {
     start: Instant,
@@ -35,6 +37,13 @@ struct Forecast {
     compute: f64,
     /// What restoring adds to that.
     delay: f64,
+}
+
+impl Forecast {
+    /// Whether the delay is lost in the compute.
+    fn is_prompt(&self) -> bool {
+        self.delay <= self.compute / 10.0
+    }
 }
 
 pub struct CostModel {
@@ -64,6 +73,8 @@ pub struct CostModel {
     /// Seconds of compute: of short passes, and of those that ended a return.
     short_batch_seconds: Recent,
     return_seconds: Recent,
+    /// What a driver added to returns that had nothing much to restore: compute buffers and new blocks need memory too.
+    setup_seconds: Recent,
     /// Whether the running call has made a short pass.
     ran_short_batch: bool,
 }
@@ -91,6 +102,7 @@ impl Default for CostModel {
             correction: Correction::default(),
             short_batch_seconds: Recent::default(),
             return_seconds: Recent::default(),
+            setup_seconds: Recent::default(),
         }
     }
 }
@@ -162,8 +174,9 @@ impl CostModel {
     /// Takes the planner's times for the coming return and for its compute alone, and gives the time to expect.
     pub fn expect_return(&mut self, planned: Duration, compute: f64) -> Duration {
         let delay = (planned.as_secs_f64() - compute).max(0.0);
-        self.forecast = Some(Forecast { compute, delay });
-        Duration::try_from_secs_f64(compute + self.correction.apply(delay)).unwrap_or(Duration::MAX)
+        let setup =
+            if self.forecast.insert(Forecast { compute, delay }).is_prompt() { self.setup_seconds.get() } else { 0.0 };
+        Duration::try_from_secs_f64(compute + setup + self.correction.apply(delay)).unwrap_or(Duration::MAX)
     }
 
     pub fn forget_forecast(&mut self) {
@@ -172,13 +185,16 @@ impl CostModel {
 
     /// `seconds` is how long the call took.
     pub fn finish_return(&mut self, seconds: f64) {
-        // Nothing is learnt from a forecast that knew of no short batch, or from a delay that is lost in the compute.
-        if let Some(Forecast { compute, delay }) = self.forecast.take()
-            && self.ran_short_batch
-            && compute > 0.0
-            && delay > compute / 10.0
-        {
-            self.correction.observe(delay, seconds - compute);
+        // Nothing is learnt from a forecast that knew of no short batch.
+        if let Some(forecast) = self.forecast.take().filter(|forecast| self.ran_short_batch && forecast.compute > 0.0) {
+            let Forecast { compute, delay } = forecast;
+            if !forecast.is_prompt() {
+                self.correction.observe(delay, seconds - compute);
+            } else if self.allocation_time.get() > 0.0 {
+                // The bound keeps out a call that also had long batches.
+                let own_compute = self.short_batch_seconds.latest().unwrap_or(compute);
+                self.setup_seconds.observe((seconds - own_compute - delay).clamp(0.0, MAX_SETUP_SECONDS));
+            }
         }
         if let Some(seconds) = self.short_batch_seconds.latest() {
             self.return_seconds.observe(seconds);
@@ -257,6 +273,20 @@ mod tests {
         });
         let costs = model.costs([1].into_iter());
         assert_eq!(((costs.upload_rate / 1e8).round(), (costs.allocation_seconds * 1e5).round()), (80.0, 50.0));
+    }
+
+    #[test]
+    fn a_return_with_nothing_to_restore_teaches_what_a_driver_adds_to_the_next() {
+        for (allocations, expected) in [(0, 8), (1, 28)] {
+            let (mut model, compute) = (CostModel::default(), Duration::from_millis(8));
+            model.note_driver_work(DriverWork { allocations, allocation_seconds: 1e-3, ..DriverWork::default() });
+            assert_eq!(model.expect_return(compute, 0.008), compute);
+            model.begin_call(1);
+            model.note_short_batch(0.010);
+            model.finish_return(0.030);
+            assert_eq!((model.expect_return(compute, 0.008).as_secs_f64() * 1e3).round(), f64::from(expected));
+            assert_eq!(model.expect_return(Duration::from_secs(2), 1.0), Duration::from_secs(2));
+        }
     }
 
     #[test]
