@@ -299,7 +299,10 @@ impl<'a> NeedFinder<'a> {
         if is_view || node.ne.contains(&0) || !node.has_flag(ggml::GGML_TENSOR_FLAG_COMPUTE) {
             return Ok(());
         }
-        if node.op == ggml::GGML_OP_MUL_MAT {
+        // The rotation of a quantised cache has a column for each head of each token.
+        if node.op == ggml::GGML_OP_MUL_MAT
+            && node.op_params[1] as ggml::ggml_op_hint != ggml::GGML_HINT_SRC0_IS_HADAMARD
+        {
             self.graph.tokens = self.graph.tokens.max(node.dimension(1) * usize::from(node.dimension(2) == 1));
         }
 

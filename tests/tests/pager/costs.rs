@@ -61,3 +61,19 @@ fn a_roomy_budget_does_not_copy_recurrent_state_for_each_token() {
 fn a_roomy_budget_does_not_copy_the_recurrent_state_of_many_sequences() {
     generate_under_a_roomy_budget(32);
 }
+
+/// Only a short batch tells the planner what compute costs, and only a long one is cut after each layer.
+#[test]
+fn a_question_is_a_short_batch_though_a_quantised_cache_rotates_each_head() {
+    use llama_paging::context::params::KvCacheType::Q8_0;
+    let _exclusive = exclusive();
+    let (pager, spec) = (pager(), Spec::tiny(Family::Llama));
+    let model = load(spec);
+    let mut context = context(&model, flash_params(256, true).with_type_k(Q8_0).with_type_v(Q8_0));
+    decode(&mut context, &tokens(1, 8));
+    pager.evict_to(u64::MAX).unwrap();
+    pager.wait_until_restored().unwrap();
+    decode(&mut context, &tokens(1, 8));
+    let pieces = pager.timeline().iter().filter(|span| span.activity == llama_paging::Activity::Compute).count();
+    assert!((1..spec.shape.layers).contains(&pieces), "{pieces} pieces");
+}
