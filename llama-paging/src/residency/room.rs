@@ -54,6 +54,19 @@ impl State {
         }
     }
 
+    /// Tells the dense weights that running passes will use again before they leave the layer in hand. One unit can hold
+    /// weights from both sides of attention, and evicting it to make room for the KV would have it read twice.
+    fn is_wanted_soon(&self) -> impl Fn(UnitId) -> bool + use<> {
+        let mut soon = Vec::new();
+        for progress in self.passes.iter() {
+            let layer =
+                progress.pinned().next_back().or(progress.remaining().next()).map(|need| need.layer(&self.table));
+            let in_layer = progress.remaining().take_while(|need| Some(need.layer(&self.table)) == layer);
+            soon.extend(in_layer.filter(|need| need.kind(&self.table) == Kind::Dense).map(|need| need.units.clone()));
+        }
+        move |id| soon.iter().any(|units| units.contains(id))
+    }
+
     /// Victims that are whole allocations can come to a step more than the excess.
     fn can_offload(&self, excess: Excess) -> bool {
         excess.pool == Pool::Device && self.host_room() >= excess.bytes + self.floor(Pool::Device).largest_step
@@ -79,9 +92,10 @@ impl Mover<'_, '_> {
     /// Evicts about the excess, of victims that need no copy and pass `test`. Returns whether anything was freed.
     /// Too few stay until there are enough, so that their memory can all be handed on.
     pub(super) fn evict_clean(&mut self, excess: Excess, test: impl Fn(UnitId) -> bool) -> bool {
-        let offload = self.can_offload(excess);
+        let (offload, is_wanted_soon) = (self.can_offload(excess), self.is_wanted_soon());
+        let test = |id| test(id) && !is_wanted_soon(id);
         let is_on_host = |id: UnitId| self.table.region(id.region).capabilities.place == Place::Host;
-        let victims = self.victims(excess, offload, false, &test);
+        let victims = self.victims(excess, offload, false, test);
         let bytes: u64 = victims.iter().map(|&(id, _)| self.table.part(id).bytes()).sum();
         let too_few = bytes + self.spare()[excess.pool] < excess.bytes && victims.iter().all(|&(id, _)| is_on_host(id));
         !too_few && self.evict_without_copies(excess, offload, test)
@@ -124,12 +138,16 @@ impl Guard<'_> {
             let Some(excess) = mover.excess(cost(&mover)) else { return commit(&mut mover) };
             let offload = !offload_failed && mover.can_offload(excess);
             mover.rank_victims();
-            if mover.evict_without_copies(excess, offload, |_| true) || mover.release_idle_memory() {
+            let is_wanted_soon = mover.is_wanted_soon();
+            if mover.evict_without_copies(excess, offload, |id| !is_wanted_soon(id)) || mover.release_idle_memory() {
                 continue;
             }
             drop(mover);
 
-            let moves = self.victims(excess, offload, write_failure.is_none(), |_| true);
+            let mut moves = self.victims(excess, offload, write_failure.is_none(), |id| !is_wanted_soon(id));
+            if moves.is_empty() {
+                moves = self.victims(excess, offload, write_failure.is_none(), |_| true);
+            }
             if !moves.is_empty() {
                 match self.move_down(moves, true) {
                     Some(_) if offload => offload_failed = true,

@@ -37,7 +37,8 @@ fn half_the_memory_is_never_exceeded_from_loading_on_and_a_fixed_set_stays() {
         });
         assert_identical(&stock, &paged, format!("{weights:?}"));
         assert!(peak <= budget && peak > budget / 2, "{peak} of {budget}");
-        // Evicting the least recently used would read it all for each token.
+        // Evicting the least recently used would read it all for each token, and reading a layer's weights again after
+        // its attention would come to 82%.
         let per_token = reads[3] - reads[2];
         assert!(per_token >= working_set - budget && per_token < working_set * 4 / 5, "{per_token} of {working_set}");
     }
